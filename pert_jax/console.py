@@ -1,0 +1,72 @@
+"""Messages and progress. Both go to stderr, so that stdout carries only data."""
+
+import sys
+import time
+
+from tqdm import tqdm
+
+_PLAIN_LINE_SECONDS = 10.0
+_muted = False
+
+
+def mute() -> None:
+    """Silences this process: of several hosts, one speaks."""
+    global _muted
+    _muted = True
+
+
+def say(message: str) -> None:
+    if not _muted:
+        tqdm.write(message, file=sys.stderr)
+        sys.stderr.flush()
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("years", 365 * 86400), ("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 1.5 * size:
+            return f"{seconds / size:,.1f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+class Progress:
+    """A bar on a terminal; elsewhere a plain line now and then."""
+
+    def __init__(self, title: str, unit: str, total: int | None, done: int = 0) -> None:
+        self._title, self._unit, self._total = title, unit, total
+        self._first: tuple[float, int] | None = None
+        self._last_line = time.monotonic()
+        self._bar = None
+        if sys.stderr.isatty() and not _muted:
+            layout = "{desc} {percentage:3.0f}%|{bar}| {n:,}/{total:,}{postfix}"
+            self._bar = tqdm(
+                desc=title,
+                total=total,
+                initial=done,
+                dynamic_ncols=True,
+                leave=False,
+                bar_format=layout if total else "{desc} {n:,} " + unit + "{postfix}",
+            )
+
+    def update(self, done: int, note: str = "") -> None:
+        now = time.monotonic()
+        # The clock starts at the first update, so that compiling does not skew the time left.
+        self._first = self._first or (now, done)
+        started, done_at_start = self._first
+        notes = [note] if note else []
+        if self._total and done_at_start < done < self._total:
+            left = (now - started) * (self._total - done) / (done - done_at_start)
+            notes.append(f"{duration(left)} left")
+        if self._bar is not None:
+            self._bar.set_postfix_str(", ".join(notes), refresh=False)
+            self._bar.update(done - self._bar.n)
+        elif now - self._last_line >= _PLAIN_LINE_SECONDS:
+            self._last_line = now
+            count = f"{done:,}/{self._total:,}" if self._total else f"{done:,}"
+            say(", ".join([f"{self._title}: {count} {self._unit}", *notes]))
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -1,0 +1,1 @@
+"""The token store, packing, selection and shuffling, and the tf.data pipeline."""

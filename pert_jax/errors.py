@@ -1,0 +1,19 @@
+"""The failures that commands report as one message, and their exit codes."""
+
+
+class PertError(Exception):
+    """A failure whose message says all that the user needs."""
+
+    exit_code = 1
+
+
+class InputError(PertError):
+    """A mistake in the user's input. The message names the cause and the fix."""
+
+    exit_code = 2
+
+
+class Interrupted(PertError):
+    """The work stopped early and is saved: the same command continues it."""
+
+    exit_code = 75

@@ -1,0 +1,1 @@
+"""The encoder, its heads, their starting values and their Hugging Face names."""

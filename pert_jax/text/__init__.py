@@ -1,0 +1,1 @@
+"""Readers, tokenizers, and word and sentence boundaries."""

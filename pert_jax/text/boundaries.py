@@ -1,0 +1,110 @@
+"""Where words and sentences start, as one flag a character. Token ids never depend on these."""
+
+import functools
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import regex
+import rjieba
+
+_SPACE, _LETTER, _HAN, _SYMBOL, _MARK = range(5)
+_CLASS_PATTERNS = {
+    _SYMBOL: r"[\p{P}\p{S}]+",
+    _HAN: r"\p{Han}+",
+    _MARK: r"[\p{M}\u00ad\u200c\u200d]+",
+    _SPACE: r"[\s\p{Cc}\u200b\ufeff]+",
+}
+# Scripts and punctuation that are written without spaces.
+_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\u3000-\u303f\uff00-\uffef]")
+_SENTENCE_END = re.compile(
+    r"""[\n。！？.!?]
+    (?: (?<=\n)
+      | (?<=[。！？]) [。！？”’」』）》]*
+      | (?<=[!?]) (?=[\u4e00-\u9fff])
+      | (?<!\b[A-Z]\.) (?<!\b(?:Mr|Ms|Dr|St|Jr|Mt|No|vs)\.) (?<!\bMrs\.) (?<!\.[a-z]\.)
+        ["”’')\]]* \ + (?=["“‘'(\[]?[A-ZÀ-ÞА-Я\u4e00-\u9fff])
+    )""",
+    re.VERBOSE,
+)
+
+
+def word_starts(text: str, given: np.ndarray | None = None) -> np.ndarray:
+    """[characters] bool. Spaces, punctuation and a change of script part words.
+
+    Runs of Han characters are parted by jieba, or at the offsets in `given`.
+    """
+    classes = _character_classes()[np.frombuffer(text.encode("utf-32-le"), np.uint32)]
+    before = np.concatenate([[_SPACE], classes])[:-1]
+    starts = (classes != before) | (classes == _SYMBOL)
+    starts &= (classes != _MARK) & ~((before == _MARK) & (classes == _LETTER))
+    within_han = (classes == _HAN) & (before == _HAN)
+    if given is not None:
+        starts[given[given < len(text)]] = True
+    elif within_han.any():
+        cuts = _jieba_cuts(text)
+        starts[cuts] |= within_han[cuts]
+    return starts & (classes != _SPACE)
+
+
+def sentence_starts(text: str) -> np.ndarray:
+    """The offsets at which sentences start, ascending. Every line starts one."""
+    ends = [match.end() for match in _SENTENCE_END.finditer(text)]
+    return np.array([0, *(end for end in ends if end < len(text))], np.int64)
+
+
+def split_sentences(text: str) -> list[str]:
+    starts = sentence_starts(text).tolist()
+    pieces = (text[a:b].strip() for a, b in zip(starts, [*starts[1:], None], strict=True))
+    return [piece for piece in pieces if piece]
+
+
+def join_words(words: Sequence[str]) -> tuple[str, list[int]]:
+    """Writes words as running text, with no space beside Chinese. Also gives each one's offset."""
+    parts: list[str] = []
+    offsets, length = [], 0
+    for word in words:
+        if parts and word and not (_UNSPACED.match(parts[-1][-1]) or _UNSPACED.match(word)):
+            parts.append(" ")
+            length += 1
+        offsets.append(length)
+        if word:
+            parts.append(word)
+            length += len(word)
+    return "".join(parts), offsets
+
+
+def remove_separators(text: str, separator: str) -> tuple[str, np.ndarray]:
+    """Turns text that the user segmented back into running text and its words' offsets."""
+    lines, offsets, length = [], [], 0
+    for line in text.split("\n"):
+        words = line.split(separator)
+        if separator.isspace():
+            line, starts = join_words(words)
+        else:
+            line, starts = "".join(words), np.cumsum([0, *map(len, words[:-1])]).tolist()
+        lines.append(line)
+        offsets += [length + start for start in starts]
+        length += len(line) + 1
+    return "\n".join(lines), np.array(offsets, np.int64)
+
+
+def _jieba_cuts(text: str) -> np.ndarray:
+    # Line by line, so that the English lines of a mixed corpus cost nothing.
+    lengths: list[int] = []
+    for line in text.split("\n"):
+        lengths += [len(line)] if line.isascii() else map(len, rjieba.cut(line))
+        lengths.append(1)
+    cuts = np.cumsum(lengths)
+    return cuts[cuts < len(text)]
+
+
+@functools.cache
+def _character_classes() -> np.ndarray:
+    """[code points] uint8."""
+    every = np.arange(0x110000, dtype=np.uint32).tobytes().decode("utf-32-le", "surrogatepass")
+    classes = np.full(len(every), _LETTER, np.uint8)
+    for kind, pattern in _CLASS_PATTERNS.items():
+        for match in regex.finditer(pattern, every):
+            classes[match.start() : match.end()] = kind
+    return classes

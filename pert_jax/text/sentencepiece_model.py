@@ -1,0 +1,186 @@
+"""Trains SentencePiece models, and converts any to the pipeline that transformers can run."""
+
+import collections
+import io
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import regex
+import sentencepiece
+import tokenizers
+from google.protobuf.message import DecodeError
+from sentencepiece import sentencepiece_model_pb2
+from tokenizers import decoders, models, normalizers, pre_tokenizers
+
+from pert_jax.console import say
+from pert_jax.errors import InputError
+from pert_jax.text.tokenizer import CLS, MASK, PAD, SEP, SPECIAL_TOKENS, UNK, Tokenizer
+
+_PROTO: Any = sentencepiece_model_pb2.ModelProto
+_PIECE = _PROTO.SentencePiece
+_HAN = regex.compile(r"\p{Han}")
+# A Han character or a punctuation mark is never merged with its neighbour, so that an answer or
+# an entity can start and end at any of them. A mark may keep the space before it.
+_ISOLATED = regex.compile(r"\p{Han}|(?<!\S)(?P<after_space>\p{P})|\p{P}")
+_CUT = "\ue000"
+_LONGEST_SENTENCE = 512  # Characters. SentencePiece skips long lines, and slows on repetitive ones.
+_COVERAGE = 0.9999
+_TRAINER_THREADS = 8  # Fixed, because the scores depend on it.
+# What SentencePiece's nmt rules delete, and what they read as a space.
+_NMT_DELETED = r"[\x00-\x08\x0b\x0e-\x1f\x7f\u008f\u009f]"
+_NMT_SPACES = r"[\u200b\u200c\u200e\u200f\u2581\ufeff\ufffd]"
+
+
+def train(texts: Sequence[str], vocab_size: int, lowercase: bool = False) -> Tokenizer:
+    """Trains a unigram model with NFKC normalisation on `texts`, which should be a sample."""
+    rule = "nmt_nfkc_cf" if lowercase else "nmt_nfkc"
+    normalizer = _named_normalizer(rule)
+    sentences = [normalizer.normalize_str(piece) for piece in _short_pieces(texts)]
+    sentences = list(dict.fromkeys(sentence for sentence in sentences if sentence.strip()))
+    if not sentences:
+        raise InputError("There is no text to train a tokenizer on. Check the corpus.")
+    # Every character needs an entry, and Chinese has thousands: leave room for some words too.
+    characters = _characters_needed(sentences)
+    size = max(vocab_size, characters + characters // 8 + len(SPECIAL_TOKENS) + 8)
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=(_ISOLATED.sub(_isolate, sentence) for sentence in sentences),
+        model_writer=model,
+        model_type="unigram",
+        vocab_size=size,
+        hard_vocab_limit=False,
+        character_coverage=_COVERAGE,
+        normalization_rule_name=rule,
+        pretokenization_delimiter=_CUT,
+        max_sentence_length=1 << 20,
+        pad_id=0,
+        unk_id=1,
+        bos_id=2,
+        eos_id=3,
+        pad_piece=PAD,
+        unk_piece=UNK,
+        bos_piece=CLS,
+        eos_piece=SEP,
+        control_symbols=[MASK],
+        num_threads=_TRAINER_THREADS,
+        minloglevel=2,
+    )
+    tokenizer = convert(model.getvalue(), "the trained model")
+    if tokenizer.size != vocab_size:
+        reason = "is too small for" if tokenizer.size < vocab_size else "has too many characters for"
+        say(f"The corpus {reason} {vocab_size:,} pieces: the vocabulary has {tokenizer.size:,}.")
+    return tokenizer
+
+
+def convert(model: bytes, name: str) -> Tokenizer:
+    """Keeps every id. Special tokens that the model lacks are appended."""
+    proto = _PROTO()
+    try:
+        proto.ParseFromString(model)
+    except DecodeError:
+        proto.Clear()
+    if not proto.pieces:
+        raise InputError(
+            f"{name} is not a SentencePiece model. A WordPiece vocabulary's name must end in .txt."
+        )
+    spec = proto.trainer_spec
+    if spec.treat_whitespace_as_suffix or not spec.split_by_whitespace:
+        raise InputError(
+            f"{name} has pieces that end in a space or span one, which transformers cannot "
+            "reproduce. Train it with SentencePiece's default whitespace settings."
+        )
+    entries = [UNK if piece.type == _PIECE.UNKNOWN else piece.piece for piece in proto.pieces]
+    pipeline = tokenizers.Tokenizer(_model(proto, entries, name))
+    pipeline.add_special_tokens(list(SPECIAL_TOKENS))
+    pipeline.normalizer, pipeline.pre_tokenizer = _normalizer(proto), _pre_tokenizer(proto)
+    pipeline.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace()])
+    return Tokenizer(pipeline, model)
+
+
+def _model(proto: Any, entries: list[str], name: str) -> models.Model:
+    spec = proto.trainer_spec
+    if spec.model_type == spec.UNIGRAM:
+        # A score this low keeps text such as "<s>" from being read as the control piece.
+        scores = [
+            piece.score if piece.type in (_PIECE.NORMAL, _PIECE.USER_DEFINED) else -100.0
+            for piece in proto.pieces
+        ]
+        pieces = list(zip(entries, scores, strict=True))
+        return models.Unigram(pieces, entries.index(UNK), spec.byte_fallback)
+    if spec.model_type == spec.BPE:
+        ids = {entry: index for index, entry in enumerate(entries)}
+        merges = [
+            (piece.piece[:cut], piece.piece[cut:])
+            for piece in proto.pieces
+            if piece.type in (_PIECE.NORMAL, _PIECE.USER_DEFINED)
+            for cut in range(1, len(piece.piece))
+            if piece.piece[:cut] in ids and piece.piece[cut:] in ids
+        ]
+        return models.BPE(
+            ids, merges, unk_token=UNK, fuse_unk=True, byte_fallback=spec.byte_fallback
+        )
+    raise InputError(f"{name} is a word or character model. Use a unigram or BPE one.")
+
+
+def _normalizer(proto: Any) -> normalizers.Normalizer:
+    spec = proto.normalizer_spec
+    if spec.name in ("nmt_nfkc", "nmt_nfkc_cf", "nfkc", "nfkc_cf"):
+        steps = [_named_normalizer(spec.name)]
+    else:
+        steps = [normalizers.Precompiled(spec.precompiled_charsmap)] * bool(
+            spec.precompiled_charsmap
+        )
+    if not spec.add_dummy_prefix:  # Spaces then reach the model, so they are tidied here.
+        steps += [normalizers.Strip(), normalizers.Replace(tokenizers.Regex(r"\s+"), " ")]
+    return normalizers.Sequence(steps)
+
+
+def _named_normalizer(rule: str) -> normalizers.Normalizer:
+    # Not the model's precompiled table: `tokenizers` drops accents when it applies one.
+    steps: list[normalizers.Normalizer] = []
+    if rule.startswith("nmt"):
+        steps.append(normalizers.Replace(tokenizers.Regex(_NMT_DELETED), ""))
+        steps.append(normalizers.Replace(tokenizers.Regex(_NMT_SPACES), " "))
+    steps.append(normalizers.NFKC())
+    if rule.endswith("_cf"):
+        steps.append(normalizers.Lowercase())
+    return normalizers.Sequence(steps)
+
+
+def _pre_tokenizer(proto: Any) -> pre_tokenizers.PreTokenizer:
+    if proto.normalizer_spec.add_dummy_prefix:
+        steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+    else:
+        steps = [pre_tokenizers.Metaspace(prepend_scheme="never")]
+    if not any(len(piece.piece) > 1 and _HAN.search(piece.piece) for piece in proto.pieces):
+        # Two unknown characters are then two [UNK], and can carry a tag each.
+        steps.append(pre_tokenizers.Split(tokenizers.Regex(r"\p{Han}"), "isolated"))
+    return pre_tokenizers.Sequence(steps)
+
+
+def _isolate(match: regex.Match[str]) -> str:
+    return f"{'' if match['after_space'] else _CUT}{match[0]}{_CUT}"
+
+
+def _short_pieces(texts: Sequence[str]) -> Iterator[str]:
+    for text in texts:
+        for line in text.replace(_CUT, " ").split("\n"):
+            start = 0
+            while start < len(line):
+                end = start + _LONGEST_SENTENCE
+                if end < len(line):
+                    end = line.rfind(" ", start, end) + 1 or end
+                yield line[start:end]
+                start = end
+
+
+def _characters_needed(sentences: list[str]) -> int:
+    counts = collections.Counter("".join(sentences))
+    # The cuts count towards the trainer's coverage, so this errs on the high side.
+    uncovered = (1 - _COVERAGE) * counts.total()
+    for _, count in reversed(ranked := counts.most_common()):
+        uncovered -= count
+        if uncovered < 0:
+            break
+        ranked.pop()
+    return len(ranked)

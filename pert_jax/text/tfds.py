@@ -1,0 +1,73 @@
+"""Reads tensorflow-datasets as plain records."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from pert_jax import storage
+from pert_jax.console import say
+from pert_jax.errors import InputError
+from pert_jax.quiet import import_tensorflow
+
+PREFIX = "tfds:"
+
+
+def records(source: str, default_split: str = "train") -> Iterator[dict[str, Any]]:
+    """Yields the records of `tfds:NAME` or `tfds:FOLDER`, either with an optional `@SPLIT`.
+
+    Text is `str`, and a class label is its name (None where the record has no label).
+    """
+    import_tensorflow()
+    import tensorflow_datasets as tfds
+
+    name, _, split = source.removeprefix(PREFIX).partition("@")
+    split = split or default_split
+    builder = _builder(tfds, name)
+    if split.partition("[")[0] not in builder.info.splits:
+        raise InputError(
+            f"{source} has no split {split!r}. End the name with @SPLIT, using one of: "
+            f"{', '.join(builder.info.splits)}."
+        )
+    label_names = {
+        key: feature.names
+        for key, feature in builder.info.features.items()
+        if isinstance(feature, tfds.features.ClassLabel)
+    }
+    for record in builder.as_dataset(split=split, shuffle_files=False).as_numpy_iterator():
+        plain = {key: _plain(value) for key, value in record.items()}
+        for key, names in label_names.items():
+            plain[key] = names[plain[key]] if plain[key] >= 0 else None
+        yield plain
+
+
+def _builder(tfds: Any, name: str) -> Any:
+    if "/" in name and (storage.path(name) / "dataset_info.json").exists():
+        return tfds.builder_from_directory(str(storage.path(name)))
+    try:
+        builder = tfds.builder(name)
+    except (tfds.core.DatasetNotFoundError, ValueError) as error:
+        raise InputError(
+            f"tensorflow-datasets cannot open {name!r}: {str(error).splitlines()[0]} "
+            "Check the name, or set TFDS_DATA_DIR to the folder that holds it."
+        ) from None
+    if not builder.is_prepared():
+        say(f"tensorflow-datasets is downloading {name} to {builder.data_dir}.")
+        try:
+            builder.download_and_prepare()
+        except Exception as error:  # Each data set fails in its own way.
+            raise InputError(
+                f"tensorflow-datasets could not build {name}: {str(error).splitlines()[0]} "
+                f"Build it with `tfds build {name}`, or set TFDS_DATA_DIR to a built copy."
+            ) from None
+    return builder
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return value.decode("utf-8", "replace") if isinstance(value, bytes) else value

@@ -1,0 +1,96 @@
+"""Loads a tokenizer from any of the forms that users have one in."""
+
+from typing import Any
+
+import tokenizers
+
+from pert_jax import storage
+from pert_jax.errors import InputError
+from pert_jax.text import lines, sentencepiece_model
+from pert_jax.text.hub import ModelFiles
+from pert_jax.text.tokenizer import PIPELINE_FILE, SENTENCEPIECE_FILE, UNK, Tokenizer
+
+_CONFIG_FILE = "tokenizer_config.json"
+
+
+def load_tokenizer(name: storage.PathLike, lowercase: bool | None = None) -> Tokenizer:
+    """Loads a SentencePiece model, a vocab.txt, a folder that holds a tokenizer, or a hub name.
+
+    `lowercase` overrides a WordPiece vocabulary's published setting.
+    """
+    file = storage.path(name)
+    if not file.exists() or file.is_dir():
+        tokenizer = _from_model_files(ModelFiles(name))
+    elif file.suffix == ".txt":
+        beside = file.parent / _CONFIG_FILE
+        tokenizer = _wordpiece(file, storage.read_json(beside) if beside.exists() else None)
+    elif file.suffix == ".json":
+        tokenizer = Tokenizer(_read_pipeline(file))
+    else:
+        tokenizer = sentencepiece_model.convert(file.read_bytes(), str(name))
+    return with_lowercase(tokenizer, lowercase)
+
+
+def with_lowercase(tokenizer: Tokenizer, lowercase: bool | None) -> Tokenizer:
+    if lowercase is None:
+        return tokenizer
+    if not tokenizer.is_wordpiece:
+        if lowercase != (tokenizer.encode("A") == tokenizer.encode("a")):
+            raise InputError(
+                "A SentencePiece model's casing is fixed when it is trained. "
+                "Leave data.lowercase out."
+            )
+        return tokenizer
+    pipeline = tokenizers.Tokenizer.from_str(tokenizer.pipeline.to_str())
+    pipeline.normalizer.lowercase = lowercase
+    return Tokenizer(pipeline)
+
+
+def _from_model_files(files: ModelFiles) -> Tokenizer:
+    files.find("config.json")  # Tells an unknown hub name from a model that lacks a file.
+    config_file = files.find(_CONFIG_FILE)
+    config = storage.read_json(config_file) if config_file else {}
+    if pipeline_file := files.find(PIPELINE_FILE):
+        pipeline = _read_pipeline(pipeline_file)
+        is_bert = isinstance(pipeline.normalizer, tokenizers.normalizers.BertNormalizer)
+        if is_bert and "do_lower_case" in config:  # In transformers too, the config wins.
+            pipeline.normalizer = _bert_normalizer(config)
+        original = files.find(SENTENCEPIECE_FILE) if files.folder else None
+        return Tokenizer(pipeline, original.read_bytes() if original else b"")
+    if vocabulary := files.find("vocab.txt"):
+        is_bare = not config_file and not files.find("config.json")
+        return _wordpiece(vocabulary, None if is_bare else config)
+    raise InputError(
+        f"{files.name} has no {PIPELINE_FILE} or vocab.txt. Name a BERT model, a vocab.txt or a "
+        "SentencePiece model."
+    )
+
+
+def _read_pipeline(file: storage.Path) -> tokenizers.Tokenizer:
+    text = lines.read_text(file)
+    try:
+        return tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # The library raises nothing narrower.
+        raise InputError(f"{file} is not a tokenizer ({error}). Copy it again.") from None
+
+
+def _wordpiece(file: storage.Path, config: dict[str, Any] | None) -> Tokenizer:
+    # Not splitlines(): the Chinese vocabulary has U+2028 as a token.
+    entries = lines.read_text(file).removesuffix("\n").split("\n")
+    if config is None:
+        # With no published setting, the vocabulary tells: an uncased one has no capitals.
+        config = {"do_lower_case": not any(len(e) == 1 and "A" <= e <= "Z" for e in entries)}
+    vocabulary = {entry: line for line, entry in enumerate(entries)}
+    pipeline = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token=UNK))
+    pipeline.normalizer = _bert_normalizer(config)
+    pipeline.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+    pipeline.decoder = tokenizers.decoders.WordPiece()
+    return Tokenizer(pipeline)
+
+
+def _bert_normalizer(config: dict[str, Any]) -> tokenizers.normalizers.BertNormalizer:
+    return tokenizers.normalizers.BertNormalizer(
+        lowercase=config.get("do_lower_case", True),
+        strip_accents=config.get("strip_accents"),
+        handle_chinese_chars=config.get("tokenize_chinese_chars", True),
+    )

@@ -1,0 +1,1 @@
+"""The mesh, optimiser, step, loop, checkpoints and metrics that every task shares."""
