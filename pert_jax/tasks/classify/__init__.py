@@ -1,0 +1,1 @@
+"""Classification of texts and of pairs."""

@@ -1,0 +1,26 @@
+"""The arithmetic that the tasks' scores share."""
+
+import numpy as np
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = np.asarray(logits, np.float64)
+    shifted = shifted - shifted.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def fraction(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0
+
+
+def f1(right: int, predicted: int, gold: int) -> float:
+    return fraction(2 * right, predicted + gold)
+
+
+def set_scores(gold: set, predicted: set) -> dict[str, float]:
+    right = len(gold & predicted)
+    return {
+        "precision": fraction(right, len(predicted)),
+        "recall": fraction(right, len(gold)),
+        "f1": f1(right, len(predicted), len(gold)),
+    }

@@ -1,0 +1,1 @@
+"""One tag a word: what named entities and word order share."""

@@ -1,0 +1,1 @@
+"""Word order recovery: finding two adjacent chunks that changed places."""
