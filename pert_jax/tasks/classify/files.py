@@ -49,6 +49,8 @@ def read(source: tables.Source, options: TaskOptions, split: Split) -> list[Text
     if rows and split == "train" and all(example.label is None for example in examples):
         rows[0].require(column_names(options.label_column, _LABELS, split), "label_column")
         raise InputError(f"{source.name}: every label is empty. Train on a labelled file.")
+    if empty := [row for row, e in zip(rows, examples, strict=True) if not e.text.strip()]:
+        say(f"{len(empty):,} of {len(rows):,} rows have an empty text (first: {empty[0].where}).")
     unlabelled = [row for row, e in zip(rows, examples, strict=True) if e.label is None]
     if unlabelled:
         fate = "left out of training" if split == "train" else "predicted, but not scored"

@@ -3,6 +3,7 @@
 import collections
 import functools
 import math
+import unicodedata
 from collections.abc import Sequence
 from typing import Literal
 
@@ -25,7 +26,8 @@ def find_labels(examples: Sequence[Text]) -> tuple[str, ...]:
         raise InputError(f"The training rows have the labels {labels}. Give two or more classes.")
     spellings = collections.defaultdict(list)
     for label in labels:
-        spellings[label.casefold().removesuffix(".0").lstrip("0")].append(label)
+        plain = unicodedata.normalize("NFKC", label).casefold()
+        spellings[plain.removesuffix(".0").rstrip(".").lstrip("0")].append(label)
     for alike in spellings.values():
         if len(alike) > 1:
             say(f"The labels {alike} are separate classes. If they are one, spell them alike.")

@@ -38,7 +38,8 @@ def read(source: tables.Source, options: TaskOptions, split: Split) -> list[Ques
             return []
         raise tables.no_header(source, "question,context,answer")
     notes: dict[str, list[str]] = collections.defaultdict(list)
-    examples, ids, is_labelled = [], set(), False
+    examples: list[Question] = []
+    ids, is_labelled = set(), False
     for row in (leaf for top in rows for leaf in _flatten(top, contexts)):
         name = row.get(_IDS)
         name = str(len(examples)) if name in (None, "") else row.text(row.require(_IDS))
@@ -84,7 +85,7 @@ def _answers(row: Row, names: tuple[str, ...]) -> list[tuple[Any, Any]] | None:
     value = row.get(names)
     if value is None:
         return None
-    found = []
+    found: list[tuple[Any, Any]] = []
     for item in value if isinstance(value, list) else [value]:
         if isinstance(item, dict):
             answer = Row(f"{row.where}, an answer", item)

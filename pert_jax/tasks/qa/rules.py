@@ -64,7 +64,7 @@ def _squad_words(text: str) -> list[str]:
 
 
 def _cmrc_units(text: str) -> list[str]:
-    units = []
+    units: list[str] = []
     for run in _CHINESE.split(text):
         if run and not _CHINESE.match(run):
             for pattern, replacement in _TREEBANK:

@@ -1,7 +1,9 @@
 """Reads words with their tags: CoNLL columns, or JSON lists."""
 
 import dataclasses
+import itertools
 import re
+from collections.abc import Iterable, Iterator
 
 from pert_jax.console import say
 from pert_jax.errors import InputError
@@ -40,28 +42,29 @@ def read_conll(source: tables.Source, options: TaskOptions, split: Split) -> lis
     word_at = int(options.text_column) - 1 if options.text_column.isdecimal() else 0
     tag_at = int(options.label_column) - 1 if options.label_column.isdecimal() else -1
     rows = _columns(source)
-    has_tags = split == "train" or any(len(cells) > 1 for _, cells in rows)
-    first = next((row for row in rows if row[1]), (0, []))
+    head = list(itertools.islice(rows, len(source.head)))
+    has_tags = split == "train" or any(len(cells) > 1 for _, cells in head)
+    first = next((row for row in head if row[1]), (0, []))
     header = tables.Row("", dict.fromkeys(first[1]))
     word = header.find(column_names(options.text_column, _WORDS, "predict"))
     tag = header.find(column_names(options.label_column, _TAGS, "predict"))
     if word and tag and word != tag and not any(map(TAG.fullmatch, first[1])):
         say(f"{source.where(first[0])} is read as a header.")
         word_at, tag_at = first[1].index(word), first[1].index(tag)
-        rows.remove(first)
+        head.remove(first)
+    last_needed = max(word_at, tag_at, has_tags)
     found: list[Words] = []
     words: list[str] = []
     tags: list[str] = []
     where = ""
-    for number, cells in [*rows, (0, [])]:
+    for number, cells in itertools.chain(head, rows, [(0, [])]):
         if not cells or cells[0] == _DOCUMENT_START:
             if words:
                 found.append(Words(Sentence.from_words(words), tags if has_tags else None, where))
             words, tags = [], []
             continue
         where = where if words else source.where(number)
-        is_short = len(cells) <= max(word_at, tag_at, has_tags)
-        if is_short or (has_tags and not TAG.fullmatch(cells[tag_at])):
+        if len(cells) <= last_needed or (has_tags and not TAG.fullmatch(cells[tag_at])):
             if cells[0].startswith("#") and not words:
                 continue  # A comment above a sentence.
             raise InputError(
@@ -101,26 +104,26 @@ def read_record(row: tables.Row, options: TaskOptions, split: Split) -> Words:
     return Words(Sentence.from_words(words), tags, row.where)
 
 
-def _columns(source: tables.Source) -> list[tables.Cells]:
+def _columns(source: tables.Source) -> Iterator[tables.Cells]:
     """Each line's cells; none for a line between sentences."""
     filled = [line for line in source.head if line.strip()]
     delimiters = "\t,;" if source.suffix == "csv" else "\t"
     delimiter = next((d for d in delimiters if sum(d in s for s in filled) > len(filled) / 2), "")
-    if delimiter == "\t" and any(line.startswith('"\t') for line in source.lines):
-        rows = [(number, line.split("\t")) for number, line in enumerate(source.lines, 1)]
-    elif delimiter:
-        rows = tables.split_cells(source, delimiter)
+    rows: Iterable[tables.Cells]
+    # A spreadsheet never leaves a quote bare, so one that is shows that none are to be undone.
+    if not delimiter or (delimiter == "\t" and any(s.startswith('"\t') for s in source.lines)):
+        rows = ((number, line.split("\t")) for number, line in enumerate(source.lines, 1))
     else:
-        rows = [(number, [line]) for number, line in enumerate(source.lines, 1)]
-    return [(number, _trimmed(cells)) for number, cells in rows]
+        rows = tables.split_cells(source, delimiter)
+    return ((number, _trimmed(cells)) for number, cells in rows)
 
 
 def _trimmed(cells: list[str]) -> list[str]:
     while cells and not cells[-1].strip():
         cells.pop()
-    if len(cells) == 1:
-        # Only ASCII spaces part columns: U+3000 is a word in a file with a character a line.
-        line, cells = cells[0], re.findall(r"[^ \t]+", cells[0])
-        is_space = len(cells) == 1 and line[0] == " " and TAG.fullmatch(cells[0])
-        return [" ", *cells] if is_space else cells
-    return [cell.strip(" ") or cell for cell in cells]
+    if len(cells) != 1:
+        return [cell.strip(" ") or cell for cell in cells]
+    # Only ASCII spaces part columns: U+3000 is a word in a file with a character a line.
+    parts = list(filter(None, cells[0].split(" ")))
+    is_space = len(parts) == 1 and cells[0][0] == " " and TAG.fullmatch(parts[0])
+    return [" ", *parts] if is_space else parts

@@ -15,7 +15,8 @@ from pert_jax.tasks.word_order.swaps import Shuffled
 from pert_jax.text import documents, lines, tables, tfds
 
 _MOST_SENTENCES = {"train": 200_000, "eval": 10_000}
-_WRONG = ("wrong", "incorrect", "source", "src", "original", *files.TEXTS)
+# Beside "text", "source" says where a corpus record came from.
+_WRONG = ("wrong", "incorrect", *files.TEXTS, "source", "src", "original")
 _CORRECTED = ("corrected", "correct", "correction", "target", "tgt", "right")
 
 
@@ -37,11 +38,14 @@ def read(name: str, options: TaskOptions, split: Split) -> Sequence[Example]:
     if rows is None and _has_pairs(source):
         rows, wrong, corrected = tables.read_rows(source, ["1"]), ("1",), ("2",)
     if rows is not None:
+        has_labels = options.pair_column or any(r.get(corrected) or _is_tagged(r) for r in rows)
+        if split != "predict" and not has_labels:
+            return _from_corpus(
+                (r.text(r.require(wrong, "text_column")) for r in rows), name, split
+            )
         examples = [_from_row(row, wrong, corrected, options, split) for row in rows]
-        if split == "predict" or any(example.corrected is not None for example in examples):
-            _report(examples, rows, split)
-            return examples
-        return _from_corpus((example.sentence.text for example in examples), name, split)
+        _report(examples, rows, split)
+        return examples
     if source.is_named_as_table and source.head:
         raise tables.no_header(source, "wrong,corrected")
     if split == "predict":
@@ -62,6 +66,12 @@ def _has_pairs(source: tables.Source) -> bool:
     rows = [line.casefold().split("\t") for line in source.head if line.strip()]
     letters = [[set(cell) - {" "} for cell in row] for row in rows if len(row) == 2]
     return sum(len(a & b) > len(a | b) / 2 for a, b in letters) > len(rows) / 2
+
+
+def _is_tagged(row: tables.Row) -> bool:
+    tags = row.get(["tags"])  # In a corpus, they could be topics.
+    has_tags = isinstance(tags, list) and any(tag in swaps.LABELS for tag in tags)
+    return has_tags or isinstance(row.get(["words", "tokens"]), list)
 
 
 def _from_tags(words: files.Words) -> Shuffled:
@@ -85,7 +95,7 @@ def _from_row(
     options: TaskOptions,
     split: Split,
 ) -> Shuffled:
-    if isinstance(row.get(["words", "tokens"]), list) or isinstance(row.get(["tags"]), list):
+    if _is_tagged(row):
         return _from_tags(files.read_record(row, options, split))
     sentence = Sentence.from_text(row.text(row.require(wrong, "text_column")))
     if options.pair_column and split != "predict":
@@ -98,7 +108,7 @@ def _from_row(
 
 def _report(examples: Sequence[Shuffled], rows: Sequence[tables.Row], split: Split) -> None:
     unknown = [(e, row) for e, row in zip(examples, rows, strict=True) if e.swaps is None]
-    if split == "train" and len(unknown) == len(rows):
+    if split == "train" and 0 < len(unknown) == len(rows):
         raise InputError(
             f"{rows[0].where}: neither this pair nor any other differs by swaps of adjacent "
             "chunks alone. Train on pairs that do, or on plain text."
