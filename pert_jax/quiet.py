@@ -1,9 +1,20 @@
-"""Imports TensorFlow without its start-up noise, and keeps it off the accelerators."""
+"""Starts TensorFlow and JAX without their noise, and without probes for absent hardware."""
 
 import functools
+import glob
+import importlib.metadata
 import os
 import sys
 from typing import Any
+
+
+def skip_absent_tpu() -> None:
+    """With libtpu installed, as for `plan`, JAX would ask a cloud metadata server for a TPU."""
+    if glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*"):
+        return
+    os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+    if not importlib.metadata.entry_points(group="jax_plugins"):  # No GPU support either
+        os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 
 @functools.cache

@@ -61,8 +61,11 @@ def read_json(source: Path) -> Any:
 
 
 def read_versioned(source: Path, newest: int) -> dict[str, Any]:
-    """Reads one of our own manifests, and refuses one that a later release wrote."""
-    manifest = read_json(source)
+    return check_version(read_json(source), newest, str(source))
+
+
+def check_version(manifest: Any, newest: int, source: str) -> dict[str, Any]:
+    """Refuses a manifest that is not ours, or that a later release wrote."""
     version = manifest.get("format_version") if isinstance(manifest, dict) else None
     if not isinstance(version, int):
         raise InputError(f"{source} was not written by pert_jax. Name another folder.")

@@ -49,6 +49,15 @@ class Corpus:
         stats = ((str(file), file.stat()) for file in find_files(self.source))
         return [[name, stat.length, _modified(name, stat.mtime)] for name, stat in stats] + options
 
+    def kilobytes(self) -> int | None:
+        """About how much text there is, where the files' sizes tell."""
+        if self.source == BUILTIN or self.source.startswith(tfds.PREFIX):
+            return None
+        files = find_files(self.source)
+        if self.encoding or any(file.suffix in (".gz", *_JSON_SUFFIXES) for file in files):
+            return None
+        return sum(file.stat().length for file in files) // 1000
+
     def _texts(self) -> Iterator[Iterable[str]]:
         """Runs of lines that no document continues past."""
         if self.source == BUILTIN:

@@ -67,7 +67,9 @@ def train(texts: Sequence[str], vocab_size: int, lowercase: bool = False) -> Tok
     )
     tokenizer = convert(model.getvalue(), "the trained model")
     if tokenizer.size != vocab_size:
-        reason = "is too small for" if tokenizer.size < vocab_size else "has too many characters for"
+        reason = (
+            "is too small for" if tokenizer.size < vocab_size else "has too many characters for"
+        )
         say(f"The corpus {reason} {vocab_size:,} pieces: the vocabulary has {tokenizer.size:,}.")
     return tokenizer
 

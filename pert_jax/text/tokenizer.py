@@ -18,6 +18,7 @@ from pert_jax.errors import InputError
 from pert_jax.text.lines import well_formed
 
 PAD, UNK, CLS, SEP, MASK = SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+FOLDER = "tokenizer"  # In a run, a prepared corpus or an Orbax export
 PIPELINE_FILE = "tokenizer.json"
 SENTENCEPIECE_FILE = "sentencepiece.model"
 
@@ -57,8 +58,13 @@ class Tokenizer:
 
     def encode(self, text: str, pair: str | None = None) -> list[int]:
         """The ids of `[CLS] text [SEP]`, or of `[CLS] text [SEP] pair [SEP]`."""
-        second = None if pair is None else well_formed(pair)
-        return self.pipeline.encode(well_formed(text), second).ids
+        return self.encode_with_types(text, pair)[0].tolist()
+
+    def encode_with_types(
+        self, text: str, pair: str | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        encoding = self.pipeline.encode(well_formed(text), pair and well_formed(pair))
+        return np.array(encoding.ids, np.int32), np.array(encoding.type_ids, np.int32)
 
     def tokenize(self, texts: Sequence[str]) -> list[Tokens]:
         encodings = self.pipeline.encode_batch(
@@ -76,6 +82,16 @@ class Tokenizer:
     @property
     def is_wordpiece(self) -> bool:
         return isinstance(self.pipeline.model, tokenizers.models.WordPiece)
+
+    @property
+    def description(self) -> str:
+        kind = "WordPiece" if self.is_wordpiece else "SentencePiece"
+        return f"{kind}, {self.size:,} pieces, {'lower-cased' if self.lowercases else 'cased'}"
+
+    @property
+    def lowercases(self) -> bool:
+        normalizer = self.pipeline.normalizer
+        return normalizer is not None and normalizer.normalize_str("A") == "a"
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -8,7 +8,7 @@ from pert_jax import storage
 from pert_jax.errors import InputError
 from pert_jax.text import lines, sentencepiece_model
 from pert_jax.text.hub import ModelFiles
-from pert_jax.text.tokenizer import PIPELINE_FILE, SENTENCEPIECE_FILE, UNK, Tokenizer
+from pert_jax.text.tokenizer import FOLDER, PIPELINE_FILE, SENTENCEPIECE_FILE, UNK, Tokenizer
 
 _CONFIG_FILE = "tokenizer_config.json"
 
@@ -19,7 +19,9 @@ def load_tokenizer(name: storage.PathLike, lowercase: bool | None = None) -> Tok
     `lowercase` overrides a WordPiece vocabulary's published setting.
     """
     file = storage.path(name)
-    if not file.exists() or file.is_dir():
+    if file.is_dir() and (file / FOLDER / PIPELINE_FILE).exists():
+        tokenizer = _from_model_files(ModelFiles(file / FOLDER))
+    elif not file.exists() or file.is_dir():
         tokenizer = _from_model_files(ModelFiles(name))
     elif file.suffix == ".txt":
         beside = file.parent / _CONFIG_FILE
@@ -32,15 +34,12 @@ def load_tokenizer(name: storage.PathLike, lowercase: bool | None = None) -> Tok
 
 
 def with_lowercase(tokenizer: Tokenizer, lowercase: bool | None) -> Tokenizer:
-    if lowercase is None:
+    if lowercase in (None, tokenizer.lowercases):
         return tokenizer
     if not tokenizer.is_wordpiece:
-        if lowercase != (tokenizer.encode("A") == tokenizer.encode("a")):
-            raise InputError(
-                "A SentencePiece model's casing is fixed when it is trained. "
-                "Leave data.lowercase out."
-            )
-        return tokenizer
+        raise InputError(
+            "A SentencePiece model's casing is fixed when it is trained. Leave data.lowercase out."
+        )
     pipeline = tokenizers.Tokenizer.from_str(tokenizer.pipeline.to_str())
     pipeline.normalizer.lowercase = lowercase
     return Tokenizer(pipeline)

@@ -1,0 +1,15 @@
+"""Word order recovery. It makes its own examples from plain text.
+
+python -m pert_jax.finetune --config=configs/finetune/word_order.py --config.init_from=MODEL
+"""
+
+from ml_collections import ConfigDict
+
+from pert_jax.config import finetuning_config
+
+
+def get_config() -> ConfigDict:
+    config = finetuning_config("word_order")
+    config.data.update(train="builtin", seq_len=128)
+    config.train.update(epochs=3, batch_size=32, learning_rate=5e-5)
+    return config

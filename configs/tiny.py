@@ -1,0 +1,17 @@
+"""The demo: a few minutes on a laptop, offline, on the built-in corpus.
+
+python -m pert_jax.train --config=configs/tiny.py
+"""
+
+from ml_collections import ConfigDict
+
+from pert_jax.config import pretraining_config
+
+
+def get_config() -> ConfigDict:
+    config = pretraining_config()
+    config.data.update(source="builtin", vocab_size=4096, seq_len=64, eval_fraction=0.02)
+    config.model.update(layers=2, hidden=128, heads=4, init="neighbour", dropout=0.0)
+    config.train.update(steps=2000, batch_size=32, learning_rate=2e-3, warmup=0.05)
+    config.train.update(log_every=50, eval_every=500, checkpoint_every=500)
+    return config

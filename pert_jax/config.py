@@ -1,0 +1,120 @@
+"""Config files and overrides. A ConfigDict is checked here, once, into frozen settings."""
+
+import dataclasses
+import difflib
+import pathlib
+import runpy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from absl import flags
+from ml_collections import ConfigDict, config_dict, config_flags
+
+from pert_jax import settings as keys
+from pert_jax.errors import InputError
+from pert_jax.settings import PretrainSettings
+from pert_jax.tasks.finetune_settings import FinetuneSettings
+
+Settings = TypeVar("Settings", PretrainSettings, FinetuneSettings)
+_PACKAGE = pathlib.Path(__file__).parent
+# A wheel carries the configs inside the package; a checkout has them beside it.
+_SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def pretraining_config() -> ConfigDict:
+    """Every pretraining key at its default: where a config file starts."""
+    return as_config(PretrainSettings())
+
+
+def finetuning_config(task: str) -> ConfigDict:
+    """Every fine-tuning key at its default."""
+    return as_config(FinetuneSettings(task=task))
+
+
+def as_config(settings: Any) -> ConfigDict:
+    config = ConfigDict()
+    for name, value in vars(settings).items():
+        if dataclasses.is_dataclass(value):
+            value = as_config(value)
+        config[name] = config_dict.placeholder(bool) if value is None else value
+    return config.lock()
+
+
+def config_name(argument: str) -> str:
+    """`configs/base.py:fast` is `base-fast`."""
+    file, _, variant = argument.partition(":")
+    return pathlib.Path(file).stem + (f"-{variant}" if variant else "")
+
+
+def load(kind: type[Settings], argument: str, overrides: Sequence[str] = ()) -> Settings:
+    """`argument` is a path or a shipped config's name, with an optional `:variant`."""
+    name, _, variant = argument.partition(":")
+    file = _find(name)
+    try:
+        get_config = runpy.run_path(str(file))["get_config"]
+        config = get_config(variant) if variant else get_config()
+    except InputError:
+        raise
+    except Exception as error:  # It is the user's code.
+        raise InputError(
+            f"{argument} did not give a config: {type(error).__name__}: {error}. "
+            "It must define get_config(), as the shipped configs do."
+        ) from None
+    if not isinstance(config, ConfigDict):
+        raise InputError(f"get_config() in {argument} must return a ConfigDict.")
+    if ("task" in config) != (kind is FinetuneSettings):
+        purpose, command = (
+            ("fine-tuning", "finetune") if "task" in config else ("pretraining", "train")
+        )
+        raise InputError(f"{argument} is a {purpose} config. Give it to `{command}`.")
+    return override(keys.from_dict(kind, config.to_dict()), overrides)
+
+
+def override(settings: Settings, overrides: Sequence[str]) -> Settings:
+    """Applies `--config.KEY=VALUE` arguments, and checks the result."""
+    config = as_config(settings)
+    known = list(_key_names(config.to_dict()))
+    named = [arg.partition("=")[0].partition(".")[2] for arg in overrides if is_override(arg)]
+    for name in named:
+        if name not in known:
+            near = difflib.get_close_matches(name, known, 1)
+            hint = f"Did you mean {near[0]}?" if near else f"The keys are: {', '.join(known)}."
+            raise InputError(f"There is no config key {name}. {hint}")
+    for given, other in (("steps", "epochs"), ("epochs", "steps")):
+        if f"train.{given}" in named:  # It replaces the config's own way to set the length.
+            config.train[other] = 0
+    argv, parser = ["pert-jax", *overrides], flags.FlagValues()
+    try:
+        config_flags.DEFINE_config_dict("config", config, flag_values=parser, sys_argv=argv)
+        unparsed = parser(argv)[1:]
+        config = parser.config
+    except (flags.Error, TypeError, ValueError, SyntaxError) as error:
+        raise InputError(f"{error}. Write overrides as --config.train.steps=100.") from None
+    if unparsed:
+        raise InputError(f"Unexpected argument {unparsed[0]!r}. See --help.")
+    settings = keys.from_dict(type(settings), config.to_dict())
+    keys.check(settings)
+    return settings
+
+
+def is_override(argument: str) -> bool:
+    return argument.startswith(("--config.", "--noconfig."))
+
+
+def _find(name: str) -> pathlib.Path:
+    shipped = {file.stem: file for file in sorted(_SHIPPED.rglob("*.py"))}
+    file = pathlib.Path(name).expanduser()
+    if file.is_file():
+        return file
+    short = name.removeprefix("configs/").removeprefix("finetune/").removesuffix(".py")
+    if short in shipped:
+        return shipped[short]
+    raise InputError(f"There is no config {name}. Give a path, or one of: {', '.join(shipped)}.")
+
+
+def _key_names(config: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in config.items():
+        if isinstance(value, dict):
+            yield from (f"{name}.{inner}" for inner in _key_names(value))
+        else:
+            yield name

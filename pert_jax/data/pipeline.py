@@ -1,0 +1,101 @@
+"""The tf.data pipeline: packed rows in, corrupted batches out, a pure function of seed and step."""
+
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator
+
+import numpy as np
+
+from pert_jax.data.rows import Rows
+from pert_jax.data.selection import Layout, Tensor, tf
+from pert_jax.data.shuffling import Noise
+
+Batch = dict[str, np.ndarray]
+Corruption = Callable[[Layout, Noise], dict[str, Tensor]]
+
+_EVALUATION_SEED = 20_220_314  # Not the run's seed, so that runs are scored on the same examples
+_PHILOX = 1
+_BATCHES_AHEAD = 8
+
+
+def training_batches(
+    rows: Rows, corrupt: Corruption, seed: int, batch_size: int, first_step: int, own: slice
+) -> Generator[Batch, None, None]:
+    """This host's `own` rows of every batch from `first_step` on."""
+    numbered = zip(
+        itertools.count(first_step * batch_size + own.start, batch_size),
+        (batch[own] for batch in rows.batches(seed, batch_size, first_step)),
+    )
+    return _corrupted(numbered, corrupt, seed, (own.stop - own.start, rows.seq_len))
+
+
+def evaluation_batches(
+    rows: Rows, corrupt: Corruption, count: int, batch_size: int, own: slice
+) -> list[Batch]:
+    """A fixed sample of at most `count` rows, the same at any batch size. Empty rows pad it."""
+    sample = next(rows.batches(_EVALUATION_SEED, min(count, len(rows))))
+    sample = np.pad(sample, [(0, -len(sample) % batch_size), (0, 0)])
+    numbered = [
+        (first + own.start, sample[first : first + batch_size][own])
+        for first in range(0, len(sample), batch_size)
+    ]
+    return list(_corrupted(numbered, corrupt, _EVALUATION_SEED, numbered[0][1].shape))
+
+
+def _corrupted(
+    numbered: Iterable[tuple[int, np.ndarray]], corrupt: Corruption, seed: int, shape: tuple
+) -> Generator[Batch, None, None]:
+    """`numbered` holds blocks of rows, each with its first row's number in the whole run."""
+    failures: list[Exception] = []
+
+    def read() -> Iterator[tuple[int, np.ndarray]]:
+        try:
+            yield from numbered
+        except Exception as error:  # tf.data would bury it in an error of its own.
+            failures.append(error)
+
+    def build(first_row: Tensor, packed: Tensor) -> dict[str, Tensor]:
+        layout = Layout.of(packed)
+        return {
+            "original_ids": layout.ids,
+            "starts_word": layout.starts_word,
+            "is_text": layout.is_text,
+            "type_ids": layout.type_ids,
+            "position_ids": layout.position_ids,
+            "segment_ids": layout.segment_ids,
+            **corrupt(layout, _noise(seed, first_row, shape[0])),
+        }
+
+    signature = (tf.TensorSpec([], tf.int64), tf.TensorSpec(shape, tf.int32))
+    options = tf.data.Options()
+    options.threading.max_intra_op_parallelism = 1  # Batches in parallel, not each small op
+    dataset = (
+        tf.data.Dataset.from_generator(read, output_signature=signature)
+        .map(
+            tf.autograph.experimental.do_not_convert(build),
+            num_parallel_calls=_BATCHES_AHEAD,
+            deterministic=True,
+        )
+        .prefetch(_BATCHES_AHEAD)
+        .with_options(options)
+    )
+    yield from dataset.as_numpy_iterator()
+    if failures:
+        raise failures[0]
+
+
+def _noise(seed: int, first_row: Tensor, rows: int) -> Noise:
+    """A row's random numbers depend on its number alone, whichever host builds it."""
+    streams = itertools.count()
+
+    def draw(draws: int, length: int) -> Tensor:
+        counts_a_row = -(-draws * length // 4)  # Philox gives four numbers a count
+        counter = tf.stack([first_row * counts_a_row, tf.constant(next(streams), tf.int64)])
+        values = tf.raw_ops.StatelessRandomUniformV2(
+            shape=[rows, 4 * counts_a_row],
+            key=tf.constant([seed], tf.uint64),
+            counter=tf.cast(counter, tf.uint64),
+            alg=_PHILOX,
+        )
+        return tf.reshape(values[:, : draws * length], [rows, draws, length])
+
+    return draw

@@ -1,0 +1,65 @@
+"""PerLM's corruption: shuffle the selected tokens, and record where each one went."""
+
+from collections.abc import Callable
+
+from pert_jax.data import selection
+from pert_jax.data.selection import Layout, Tensor, tf
+from pert_jax.settings import PerlmSettings
+
+Noise = Callable[[int, int], Tensor]  # (draws, length) -> [rows, draws, length], fresh each call
+
+
+def shuffle(layout: Layout, noise: Noise, settings: PerlmSettings) -> dict[str, Tensor]:
+    """`input_ids` [rows, length], and `positions`, `targets` and `is_target` [rows, slots].
+
+    Positions and targets are columns of the row.
+    """
+    length = layout.ids.shape[1]
+    slots = max(selection.budget(length, settings.rate), 1)
+    is_selected, starts_span = selection.select(
+        layout, noise(2, length), settings.rate, settings.span_weights
+    )
+    positions, is_target = selection.compact(is_selected, slots)
+    starts_scope = {
+        "sentence": layout.starts_sentence,
+        "span": starts_span,
+        "word": layout.starts_word,
+    }.get(settings.scope)
+    scopes = (
+        layout.segment_ids
+        if starts_scope is None
+        else tf.cumsum(tf.cast(starts_scope, tf.int32), 1)
+    )
+    keep_noise, order_noise = tf.unstack(noise(2, slots), axis=1)
+    moves = is_target & (keep_noise >= settings.keep)
+    destinations = _random_cycles(tf.gather(scopes, positions, batch_dims=1), moves, order_noise)
+    targets = tf.gather(positions, destinations, batch_dims=1)
+    return {
+        "input_ids": move_tokens(layout.ids, positions, targets, is_target),
+        "positions": positions,
+        "targets": targets,
+        "is_target": is_target,
+    }
+
+
+def move_tokens(ids: Tensor, positions: Tensor, targets: Tensor, is_target: Tensor) -> Tensor:
+    """Puts the token from each position at its target."""
+    slots = tf.cast(tf.where(is_target), tf.int32)  # [targets, 2]: row and slot
+    sources = tf.stack([slots[:, 0], tf.gather_nd(positions, slots)], 1)
+    destinations = tf.stack([slots[:, 0], tf.gather_nd(targets, slots)], 1)
+    return tf.tensor_scatter_nd_update(ids, destinations, tf.gather_nd(ids, sources))
+
+
+def _random_cycles(groups: Tensor, moves: Tensor, noise: Tensor) -> Tensor:
+    """[rows, slots] the slot that each token goes to: one random cycle through each group.
+
+    So every token with a partner really moves. The others stay.
+    """
+    order = selection.random_order(groups, moves, noise)
+    slot = tf.range(groups.shape[1])
+    # In that order, each token that stays is a group of its own.
+    groups = tf.where(moves, groups, tf.int32.max - groups.shape[1] + slot)
+    groups = tf.gather(groups, order, batch_dims=1)
+    first, end = tf.searchsorted(groups, groups), tf.searchsorted(groups, groups, side="right")
+    following = tf.gather(order, tf.where(slot + 1 < end, slot + 1, first), batch_dims=1)
+    return tf.gather(following, tf.argsort(order), batch_dims=1)

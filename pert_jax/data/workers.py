@@ -1,0 +1,71 @@
+"""Spreads shards over every core, in order and in bounded memory."""
+
+import collections
+import itertools
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
+from typing import Any, TypeVar
+
+from pert_jax.errors import PertError
+
+Result = TypeVar("Result")
+_FEWEST_WORTH_A_POOL = 3
+_job: Any = None
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def map_in_order(
+    job: Callable[[Any], Result], items: Iterable[Any], workers: int = 0
+) -> Iterator[Result]:
+    """Like `map`. Each worker gets one copy of `job`, which may keep state between items."""
+    workers = workers or core_count()
+    remaining = iter(items)
+    first = collections.deque(itertools.islice(remaining, _FEWEST_WORTH_A_POOL))
+    is_small = len(first) < _FEWEST_WORTH_A_POOL
+    every = itertools.chain((first.popleft() for _ in range(len(first))), remaining)
+    if workers == 1 or is_small:
+        yield from map(job, every)
+        return
+    # Not fork: JAX and TensorFlow may have started threads.
+    context = multiprocessing.get_context("spawn")
+    pool = futures.ProcessPoolExecutor(workers, context, _start, (job,))
+    running: collections.deque[futures.Future[Result]] = collections.deque()
+    try:
+        for item in every:
+            running.append(pool.submit(_run, item))
+            if len(running) > 2 * workers:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    except futures.BrokenExecutor:
+        raise PertError(
+            "A worker process was killed, most likely for lack of memory. Run the same command "
+            "again: it keeps the finished shards."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start(job: Callable[[Any], Any]) -> None:
+    global _job
+    _job = job
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _run(item: Any) -> Any:
+    return _job(item)
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

@@ -1,0 +1,110 @@
+"""The BERT encoder, weight for weight.
+
+Shapes: b rows, n and m tokens, d hidden, h heads, e a head's width.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+
+from pert_jax.model.dropout import Dropout
+from pert_jax.model.spec import Architecture
+
+MASKED = -1e9  # Finite, so that a row with nothing to attend to is uniform and not NaN
+NO_DROPOUT = Dropout()
+
+
+def gelu(x: jax.Array) -> jax.Array:
+    """The exact form. `jax.nn.gelu` computes it through erfc, which costs more."""
+    wide = x.astype(jnp.float32)
+    return (0.5 * wide * (1 + jax.lax.erf(wide * math.sqrt(0.5)))).astype(x.dtype)
+
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": gelu,
+    "gelu_new": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+    "relu": jax.nn.relu,
+}
+
+
+def layer_norm(size: Architecture, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    return nnx.LayerNorm(
+        size.hidden, epsilon=size.layer_norm_eps, use_fast_variance=False, dtype=dtype, rngs=rngs
+    )
+
+
+class Layer(nnx.Module):
+    def __init__(self, size: Architecture, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        linear = functools.partial(nnx.Linear, dtype=dtype, rngs=rngs)
+        self.size = size
+        self.query = linear(size.hidden, size.hidden)
+        self.key = linear(size.hidden, size.hidden)
+        self.value = linear(size.hidden, size.hidden)
+        self.attention_out = linear(size.hidden, size.hidden)
+        self.attention_norm = layer_norm(size, dtype, rngs)
+        self.expand = linear(size.hidden, size.intermediate)
+        self.contract = linear(size.intermediate, size.hidden)
+        self.output_norm = layer_norm(size, dtype, rngs)
+
+    def __call__(self, x_bnd: jax.Array, segment_ids: jax.Array, dropout: Dropout) -> jax.Array:
+        attended_bnd = self.attention_out(self._attend(x_bnd, segment_ids, dropout.fork(0)))
+        x_bnd = self.attention_norm(x_bnd + dropout.fork(1)(attended_bnd))
+        fed_bnd = self.contract(ACTIVATIONS[self.size.activation](self.expand(x_bnd)))
+        return self.output_norm(x_bnd + dropout.fork(2)(fed_bnd))
+
+    def _attend(self, x_bnd: jax.Array, segment_ids: jax.Array, dropout: Dropout) -> jax.Array:
+        query_bnhe, key_bmhe, value_bmhe = (
+            project(x_bnd).reshape(*x_bnd.shape[:2], self.size.heads, -1)
+            for project in (self.query, self.key, self.value)
+        )
+        query_bnhe = query_bnhe * query_bnhe.shape[-1] ** -0.5
+        scores_bhnm = jnp.einsum("bnhe,bmhe->bhnm", query_bnhe, key_bmhe).astype(jnp.float32)
+        is_visible_b1nm = segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
+        weights_bhnm = jax.nn.softmax(jnp.where(is_visible_b1nm, scores_bhnm, MASKED))
+        weights_bhnm = dropout(weights_bhnm).astype(x_bnd.dtype)
+        return jnp.einsum("bhnm,bmhe->bnhe", weights_bhnm, value_bmhe).reshape(x_bnd.shape)
+
+
+class Encoder(nnx.Module):
+    """Weights are float32, and `dtype` is what it computes in."""
+
+    def __init__(self, size: Architecture, dtype: DTypeLike, remat: bool, rngs: nnx.Rngs) -> None:
+        self.size, self.remat = size, remat
+        self.token_table = nnx.Embed(size.vocab_size, size.hidden, rngs=rngs)
+        self.position_table = nnx.Embed(size.max_positions, size.hidden, rngs=rngs)
+        self.type_table = nnx.Embed(size.type_vocab_size, size.hidden, rngs=rngs)
+        self.embedding_norm = layer_norm(size, dtype, rngs)
+        self.layers = nnx.Dict({str(i): Layer(size, dtype, rngs) for i in range(size.layers)})
+        self.pooler = nnx.Linear(size.hidden, size.hidden, dtype=dtype, rngs=rngs)
+
+    def __call__(
+        self,
+        input_ids: ArrayLike,
+        segment_ids: ArrayLike | None = None,
+        type_ids: ArrayLike | None = None,
+        position_ids: ArrayLike | None = None,
+        dropout: Dropout = NO_DROPOUT,
+    ) -> jax.Array:
+        """[rows, tokens] integers in, [rows, tokens, hidden] out.
+
+        Tokens attend only to tokens with the same segment id, so transformers' `attention_mask`
+        serves as `segment_ids`.
+        """
+        ids = jnp.asarray(input_ids)
+        self.size.check_length(ids.shape[1])
+        segments = jnp.ones_like(ids) if segment_ids is None else jnp.asarray(segment_ids)
+        types = jnp.zeros_like(ids) if type_ids is None else jnp.asarray(type_ids)
+        positions = jnp.arange(ids.shape[1]) if position_ids is None else jnp.asarray(position_ids)
+
+        x_bnd = self.token_table(ids) + self.type_table(types) + self.position_table(positions)
+        x_bnd = dropout.fork(0)(self.embedding_norm(x_bnd))
+        run = jax.checkpoint(Layer.__call__) if self.remat else Layer.__call__
+        for i in range(self.size.layers):
+            x_bnd = run(self.layers[str(i)], x_bnd, segments, dropout.fork(i + 1))
+        return x_bnd

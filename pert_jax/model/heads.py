@@ -1,0 +1,80 @@
+"""The heads, and the model that joins one to the encoder.
+
+Shapes: b rows, n tokens, k selected slots, d hidden, c outputs.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from pert_jax.model.dropout import Dropout
+from pert_jax.model.encoder import MASKED, NO_DROPOUT, Encoder, gelu, layer_norm
+from pert_jax.model.spec import Architecture, ModelSpec
+
+Params = dict[str, Any]  # Nested dicts of arrays, under "encoder" and "head"
+Batch = Mapping[str, Any]
+
+
+class PointerHead(nnx.Module):
+    def __init__(self, size: Architecture, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.dense = nnx.Linear(size.hidden, size.hidden, dtype=dtype, rngs=rngs)
+        self.norm = layer_norm(size, dtype, rngs)
+        self.position_bias = nnx.Param(jnp.zeros(size.max_positions))
+
+    def __call__(self, hidden_bnd: jax.Array, batch: Batch, dropout: Dropout) -> jax.Array:
+        """[b, k, n] logits. Only a slot's own example can be pointed at."""
+        positions_bk, segments_bn = batch["positions"], batch["segment_ids"]
+        slots_bkd = jnp.take_along_axis(hidden_bnd, positions_bk[..., None], axis=1)
+        queries_bkd = self.norm(dropout(gelu(self.dense(slots_bkd))))
+        logits_bkn = jnp.einsum(
+            "bkd,bnd->bkn", queries_bkd, hidden_bnd, preferred_element_type=jnp.float32
+        )
+        logits_bkn += self.position_bias[...][batch["position_ids"]][:, None, :]
+        owners_bk = jnp.take_along_axis(segments_bn, positions_bk, axis=1)
+        return jnp.where(owners_bk[:, :, None] == segments_bn[:, None, :], logits_bkn, MASKED)
+
+
+class LinearHead(nnx.Module):
+    def __init__(self, size: Architecture, outputs: int, rngs: nnx.Rngs) -> None:
+        self.classifier = nnx.Linear(size.hidden, outputs, dtype=jnp.float32, rngs=rngs)
+
+    def __call__(self, hidden_bnd: jax.Array, batch: Batch, dropout: Dropout) -> jax.Array:
+        """[b, n, c] logits."""
+        return self.classifier(dropout(hidden_bnd))
+
+
+class Model(nnx.Module):
+    def __init__(self, spec: ModelSpec, dtype: DTypeLike, remat: bool, rngs: nnx.Rngs) -> None:
+        size = spec.architecture
+        self.task = spec.task
+        self.encoder = Encoder(size, dtype, remat, rngs)
+        self.head: PointerHead | LinearHead
+        if spec.task == "perlm":
+            self.head = PointerHead(size, dtype, rngs)
+        elif spec.task:
+            self.head = LinearHead(size, 2 if spec.task == "qa" else len(spec.labels), rngs)
+
+    def __call__(self, batch: Batch, dropout: Dropout = NO_DROPOUT) -> jax.Array:
+        """The head's logits, or with no head the encoder's output."""
+        inputs = (batch[name] for name in ("input_ids", "segment_ids", "type_ids", "position_ids"))
+        hidden_bnd = self.encoder(*inputs, dropout=dropout.fork(0))
+        if self.task == "classify":
+            # At every token, since a packed row has several [CLS]. Only theirs are read.
+            hidden_bnd = jnp.tanh(self.encoder.pooler(hidden_bnd))
+        if not self.task:
+            return hidden_bnd
+        # transformers has no dropout before its span head.
+        return self.head(hidden_bnd, batch, NO_DROPOUT if self.task == "qa" else dropout.fork(1))
+
+
+def abstract_model(
+    spec: ModelSpec, dtype: DTypeLike = jnp.float32, remat: bool = False
+) -> tuple[nnx.GraphDef[Model], Params]:
+    """The structure and the weights' shapes. `nnx.merge(structure, params)` makes a model."""
+    structure, state = nnx.split(nnx.eval_shape(lambda: Model(spec, dtype, remat, nnx.Rngs(0))))
+    shapes = nnx.to_pure_dict(state)
+    return structure, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)

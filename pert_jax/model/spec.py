@@ -1,0 +1,57 @@
+"""What must be known to rebuild a model around its weights."""
+
+import dataclasses
+from typing import Any
+
+from pert_jax.errors import InputError
+from pert_jax.settings import ModelSettings
+
+_FEWEST_POSITIONS = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    vocab_size: int
+    hidden: int
+    layers: int
+    heads: int
+    intermediate: int
+    max_positions: int
+    type_vocab_size: int = 2
+    layer_norm_eps: float = 1e-12
+    activation: str = "gelu"
+
+    @classmethod
+    def of(cls, model: ModelSettings, vocab_size: int, seq_len: int) -> "Architecture":
+        if model.hidden % model.heads:
+            raise InputError(
+                f"model.hidden ({model.hidden}) must be a multiple of model.heads ({model.heads})."
+            )
+        positions = max(seq_len, _FEWEST_POSITIONS)
+        return cls(vocab_size, model.hidden, model.layers, model.heads, 4 * model.hidden, positions)
+
+    def training_flops(self, rows: int, length: int) -> float:
+        """The encoder's matrix products, forward and backward, with nothing recomputed."""
+        weights = 4 * self.hidden**2 + 2 * self.hidden * self.intermediate
+        return 6.0 * rows * length * self.layers * (weights + 2 * length * self.hidden)
+
+    def check_length(self, seq_len: int) -> None:
+        if seq_len > self.max_positions:
+            raise InputError(
+                f"data.seq_len is {seq_len} and the model has {self.max_positions} positions. "
+                f"Use {self.max_positions} or less."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSpec:
+    architecture: Architecture
+    task: str  # What the head was trained for; empty for an encoder alone
+    seq_len: int  # The length that it was trained at
+    labels: tuple[str, ...] = ()
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)  # The task's
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "ModelSpec":
+        architecture = Architecture(**fields["architecture"])
+        return cls(**fields | {"architecture": architecture, "labels": tuple(fields["labels"])})

@@ -1,0 +1,44 @@
+"""Show the first examples that training gets, and a trained model's answers.
+
+  pert-jax show --config=tiny
+  pert-jax show --workdir=runs/tiny
+
+With --workdir, the run's own settings take the place of --config.
+"""
+
+import json
+import sys
+from collections.abc import Sequence
+
+from pert_jax import command
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = command.Parser("show", __doc__)
+    parser.add_config("tiny, mini, base, large", required=False)
+    parser.add_argument("--workdir", help="a pretraining run, whose answers to show too")
+    parser.add_argument("--count", type=command.positive, default=5, help="examples (default: 5)")
+    parser.add_argument("--json", action="store_true", help="print a JSON line an example")
+    arguments, overrides = parser.parse_with_overrides(argv)
+    if not arguments.config and not arguments.workdir:
+        parser.error("give --config or --workdir")
+
+    from pert_jax import config, storage
+    from pert_jax.tasks import perlm_examples
+    from pert_jax.workflows import showing
+
+    run = storage.path(arguments.workdir) if arguments.workdir else None
+    if run:
+        settings = config.override(showing.run_settings(run), overrides)
+    else:
+        settings = config.load(config.PretrainSettings, arguments.config, overrides)
+    tokenizer, examples = showing.training_examples(settings, run, arguments.count)
+    if arguments.json:
+        for example in examples:
+            print(json.dumps(example.as_json()))
+    else:
+        print(perlm_examples.render(examples, tokenizer, sys.stdout))
+
+
+if __name__ == "__main__":
+    command.run(main)

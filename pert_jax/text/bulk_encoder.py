@@ -1,0 +1,92 @@
+"""Tokenises a corpus several times as fast as the pipeline alone, to the same ids.
+
+Text is cut wherever the pipeline would cut it anyway. Each distinct piece goes through the
+pipeline once, and NumPy assembles the rest.
+"""
+
+import itertools
+import json
+import string
+
+import numpy as np
+import tokenizers
+
+from pert_jax.text.tokenizer import Tokenizer
+
+_PUNCTUATION = string.punctuation + "，。、；：？！“”（）《》"
+_COMMON_HAN = range(0x4E00, 0xA000)
+_MOST_CACHED_TOKENS = 600_000
+_PIECES_A_CALL = 2048
+
+
+class BulkEncoder:
+    """Unlike `Tokenizer.encode`, it reads "[SEP]" and its kind as plain text."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        serialised = tokenizer.pipeline.to_str()
+        layout = json.loads(serialised)
+        self._pipeline = tokenizers.Tokenizer.from_str(serialised)
+        self._pipeline.encode_special_tokens = True
+        self._unk_id = tokenizer.unk_id
+        self._special_ids = [token["id"] for token in layout["added_tokens"] if token["special"]]
+
+        normalizer, splitter = layout["normalizer"] or {}, layout["pre_tokenizer"] or {}
+        first_split = splitter.get("pretokenizers", [splitter])[0].get("type")
+        if not all(token["special"] for token in layout["added_tokens"]):
+            first_split = None  # An added word may hold any character.
+        self._parts_at_spaces = first_split in ("BertPreTokenizer", "WhitespaceSplit")
+        # BERT makes one token of each of these characters, wherever it stands.
+        self._id_of_character = np.full(0x110000, -1, np.int32)
+        if first_split == "BertPreTokenizer" and normalizer.get("handle_chinese_chars"):
+            codes = [*map(ord, _PUNCTUATION), *_COMMON_HAN]
+            alone = self._pipeline.encode("".join(map(chr, codes)), add_special_tokens=False)
+            self._id_of_character[codes] = alone.ids
+        self._forget()
+
+    def encode(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """Each token's id and the offset at which it starts. Lines are tokenised apart."""
+        codes = np.frombuffer(f"{text}\n".encode("utf-32-le"), np.uint32)
+        character_ids = self._id_of_character[codes]
+        is_cut = (character_ids >= 0) | (codes == ord("\n"))
+        if self._parts_at_spaces:
+            is_cut |= codes == ord(" ")
+        after_cut = np.concatenate([[True], is_cut[:-1]])
+        piece_starts = np.flatnonzero(after_cut & ~is_cut)
+        one_a_line = np.where(is_cut, np.uint32(ord("\n")), codes)[~(is_cut & after_cut)]
+        entries = self._entries(one_a_line.tobytes().decode("utf-32-le").split("\n")[:-1])
+
+        first, counts = self._bounds[entries], np.diff(self._bounds)[entries]
+        cached = np.arange(counts.sum()) + np.repeat(first - (np.cumsum(counts) - counts), counts)
+        alone = np.flatnonzero(character_ids >= 0)
+        ids = np.concatenate([self._ids[cached], character_ids[alone]])
+        starts = np.concatenate([self._offsets[cached] + np.repeat(piece_starts, counts), alone])
+        order = np.argsort(starts, kind="stable")
+        return ids[order], starts[order]
+
+    def _entries(self, pieces: list[str]) -> np.ndarray:
+        """Each piece's place in the cache, after adding those that it lacks."""
+        if len(self._ids) > _MOST_CACHED_TOKENS:
+            self._forget()
+        new = list(set(pieces).difference(self._entry_of))
+        self._entry_of.update(zip(new, itertools.count(len(self._entry_of))))
+        ids: list[int] = []
+        offsets: list[int] = []
+        ends = []
+        for start in range(0, len(new), _PIECES_A_CALL):
+            some = new[start : start + _PIECES_A_CALL]
+            for encoding in self._pipeline.encode_batch(some, add_special_tokens=False):
+                ids += encoding.ids
+                offsets += [offset for offset, _ in encoding.offsets]
+                ends.append(len(ids))
+        new_ids = np.array(ids, np.int32)
+        new_ids[np.isin(new_ids, self._special_ids)] = self._unk_id
+        self._bounds = np.concatenate([self._bounds, len(self._ids) + np.array(ends, np.int64)])
+        self._ids = np.concatenate([self._ids, new_ids])
+        self._offsets = np.concatenate([self._offsets, np.array(offsets, np.int32)])
+        return np.fromiter(map(self._entry_of.__getitem__, pieces), np.int64, len(pieces))
+
+    def _forget(self) -> None:
+        self._entry_of: dict[str, int] = {}
+        self._bounds = np.zeros(1, np.int64)  # Entry i's tokens are bounds[i]:bounds[i + 1]
+        self._ids = np.zeros(0, np.int32)
+        self._offsets = np.zeros(0, np.int32)

@@ -1,0 +1,154 @@
+"""Fine-tuning, from task files to results.json, over one seed or several."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from pert_jax import storage
+from pert_jax.console import say
+from pert_jax.data.preparation import train_tokenizer
+from pert_jax.errors import InputError
+from pert_jax.model.heads import Params
+from pert_jax.model.spec import ModelSpec
+from pert_jax.tasks import batches, catalog, losses
+from pert_jax.tasks.finetune_settings import FinetuneSettings
+from pert_jax.tasks.options import TaskOptions
+from pert_jax.tasks.task import Feature, Prediction
+from pert_jax.training import hosts, loop
+from pert_jax.training.mesh import make_mesh
+from pert_jax.training.records import Records
+from pert_jax.training.step import Trainer
+from pert_jax.workflows.run_folder import RESULTS_FILE, RunFolder
+from pert_jax.workflows.starting_point import StartingPoint, describe
+
+Results = dict[str, Any]
+
+
+def finetune(settings: FinetuneSettings, folder: storage.Path) -> Results | None:
+    """Returns what results.json holds, on the leader."""
+    if not settings.data.train:
+        raise InputError("Name the training data with --config.data.train=FILE.")
+    hosts.start(settings.train.platform)
+    hosts.require_same(settings, "the config")
+    with hosts.claim(folder):
+        seeds = range(settings.seed, settings.seed + settings.repeats)
+        folders = [folder / f"seed-{seed}" for seed in seeds] if len(seeds) > 1 else [folder]
+        has_seeds = any(entry.name.startswith("seed-") for entry in storage.visible_entries(folder))
+        if RunFolder(folder).config if len(seeds) > 1 else has_seeds:
+            RunFolder(folder).refuse("number of repeats")
+        runs = [RunFolder(each) for each in folders]
+        for seed, run in zip(seeds, runs, strict=True):
+            run.check_settings(dataclasses.replace(settings, seed=seed))
+        job = _Finetuning(settings, runs[0])
+        every = [job.run(seed, run) for seed, run in zip(seeds, runs, strict=True)]
+        results = every[0] if len(every) == 1 else _summarise(every, job.task.main_score)
+        hosts.on_leader(lambda: storage.write_json(folder / RESULTS_FILE, results))
+    say(f"The results, predictions and best model are in {folder}.")
+    return results if hosts.is_leader() else None
+
+
+class _Finetuning:
+    """What every seed shares."""
+
+    def __init__(self, settings: FinetuneSettings, first_run: RunFolder) -> None:
+        self.settings, data, name = settings, settings.data, settings.task
+        self.start = StartingPoint(settings, first_run)
+        fields = dataclasses.fields(TaskOptions)
+        options = TaskOptions(**{field.name: getattr(data, field.name) for field in fields})
+        self.train = catalog.read_examples(name, data.train, options, "train")
+        if data.eval:
+            self.eval = catalog.read_examples(name, data.eval, options, "eval")
+        else:
+            self.train, self.eval = catalog.hold_out(name, self.train)
+        held_out = "" if data.eval else ", held out from data.train"
+        say(f"{len(self.train):,} examples to train on, {len(self.eval):,} to score{held_out}.")
+
+        if not settings.init_from:
+            say("No init_from is set, so the model starts from scratch.")
+        own = first_run.tokenizer() if first_run.has_started else self.start.tokenizer
+        self.tokenizer = own or train_tokenizer(map(catalog.text_of, self.train), data)
+        labels, before = catalog.find_labels(name, self.train), self.start.spec
+        if before and before.task == name and name != "qa" and set(labels) <= set(before.labels):
+            labels = before.labels  # So that a head trained on them can be kept.
+        architecture = self.start.architecture(self.tokenizer)
+        self.spec = ModelSpec(architecture, name, data.seq_len, labels, dataclasses.asdict(options))
+        self.task = catalog.make_task(name, self.tokenizer, data.seq_len, labels, options)
+        self.eval_features = self.task.features(self.eval)
+
+    def run(self, seed: int, run: RunFolder) -> Results:
+        settings, train = dataclasses.replace(self.settings, seed=seed), self.settings.train
+        features_of = functools.partial(self.task.training_features, self.train, seed)
+        first_epoch = features_of(0)
+        fingerprint = _fingerprint([*first_epoch, *self.eval_features], self.spec.labels)
+        hosts.require_same(fingerprint, "the task's data")
+        run.record(settings, self.spec, self.tokenizer, fingerprint)
+
+        steps_an_epoch = math.ceil(len(first_epoch) / train.batch_size)
+        steps = train.steps or math.ceil(train.epochs * steps_an_epoch)
+        loss = losses.span_loss if self.task.head == "span" else losses.label_loss
+        trainer = Trainer(self.spec, loss, train, steps, settings.model.dropout, seed, make_mesh())
+        say(f"Model: {describe(self.spec)}; {trainer.dtype} on {hosts.describe()}.")
+        say(
+            f"Seed {seed}: {steps:,} steps of {train.batch_size}, {steps / steps_an_epoch:.2f} epochs."
+        )
+        job = loop.Job(
+            functools.partial(self.start.params, self.spec, seed),
+            functools.partial(
+                batches.training_batches, features_of, train.batch_size, seed, trainer.mesh
+            ),
+            lambda params: self._score(self._predict(trainer, params)),
+            train.eval_every or steps_an_epoch,
+        )
+        loop.train(trainer, job, Records(run.folder, train, self.task.main_score))
+
+        best = RunFolder(run.folder).model()
+        predictions = self._predict(trainer, trainer.place(best.params))
+        results = {**self._score(predictions), "step": best.history["step"], "seed": seed}
+        hosts.on_leader(lambda: self._write(run.folder, results, predictions))
+        return results
+
+    def _predict(self, trainer: Trainer, params: Params) -> list[Prediction]:
+        forward = functools.partial(trainer.logits, params)
+        logits = batches.outputs(self.eval_features, forward, trainer.mesh, self.spec.seq_len)
+        return self.task.decode(self.eval, self.eval_features, logits)
+
+    def _score(self, predictions: Sequence[Prediction]) -> dict[str, float]:
+        if scores := self.task.score(self.eval, predictions):
+            return scores
+        raise InputError(
+            f"{self.settings.data.eval} has no labels to score. Name a labelled data.eval, and "
+            "give this file to `predict` afterwards."
+        )
+
+    def _write(self, folder: storage.Path, results: Results, predictions: list[Prediction]) -> None:
+        lines = (json.dumps(each, ensure_ascii=False) + "\n" for each in predictions)
+        storage.write_text(folder / "predictions.jsonl", "".join(lines))
+        if official := catalog.official_predictions(self.spec.task, self.eval, predictions):
+            storage.write_json(folder / "predictions.json", official)
+        storage.write_json(folder / RESULTS_FILE, results)
+
+
+def _summarise(every: list[Results], main_score: str) -> Results:
+    """The best run's results, with the mean and the standard deviation over all."""
+    best = max(every, key=lambda results: results[main_score])
+    names = [name for name in best if name not in ("step", "seed")]
+    values = {name: [results.get(name, 0.0) for results in every] for name in names}
+    mean = {name: statistics.mean(each) for name, each in values.items()}
+    spread = {name: statistics.stdev(each) for name, each in values.items()}
+    say(
+        f"{main_score} over {len(every)} seeds: best {best[main_score]:.4f}, "
+        f"mean {mean[main_score]:.4f}, standard deviation {spread[main_score]:.4f}."
+    )
+    return best | {"best_run": f"seed-{best['seed']}", "mean": mean, "std": spread, "runs": every}
+
+
+def _fingerprint(features: Sequence[Feature], labels: Sequence[str]) -> str:
+    digest = hashlib.sha256(json.dumps(labels).encode())
+    for feature in features:
+        digest.update(feature.input_ids.tobytes() + feature.targets.tobytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,130 @@
+"""A run folder: what it records about itself, and what may not change when it resumes."""
+
+import dataclasses
+from typing import Any
+
+from flax import traverse_util
+
+from pert_jax import storage
+from pert_jax.console import say
+from pert_jax.errors import InputError
+from pert_jax.model.spec import ModelSpec
+from pert_jax.settings import from_dict
+from pert_jax.text.tokenizer import FOLDER, Tokenizer
+from pert_jax.text.tokenizer_files import load_tokenizer
+from pert_jax.training import checkpoints, hosts
+from pert_jax.training.metrics import read_metrics
+from pert_jax.workflows.saved_model import CONFIG_FILE, SavedModel
+
+FORMAT_VERSION = 1
+RESULTS_FILE = "results.json"
+# These change the schedule from the resumed step on, which a user may well mean to do.
+_ANNOUNCED = {"train.steps", "train.epochs", "train.learning_rate", "train.warmup"}
+# These say how to run, or where the data is; the data itself is compared by fingerprint.
+_FREE = {
+    *(f"train.{key}" for key in ("microbatch_size", "dtype", "fsdp", "remat", "platform")),
+    *(f"train.{key}" for key in ("log_every", "eval_every", "profile_steps")),
+    *(f"train.{key}" for key in ("checkpoint_every", "keep_checkpoints", "keep_every")),
+    *(f"data.{key}" for key in ("source", "train", "eval", "tokenizer", "encoding", "text_field")),
+    *("data.max_unk_rate", "eval_rows", "repeats"),
+}
+
+
+def is_run(config: Any) -> bool:
+    return isinstance(config, dict) and config.get("format") == "run"
+
+
+class RunFolder:
+    def __init__(self, folder: storage.Path) -> None:
+        self.folder = folder
+        self.config: dict[str, Any] = {}
+        if (folder / CONFIG_FILE).exists():
+            if not is_run(storage.read_json(folder / CONFIG_FILE)):
+                raise InputError(f"{folder} is not a run folder. Name another --workdir.")
+            self.config = storage.read_versioned(folder / CONFIG_FILE, FORMAT_VERSION)
+        self.steps = checkpoints.saved_steps(folder / checkpoints.LATEST)
+        self.best_steps = checkpoints.saved_steps(folder / checkpoints.BEST)
+        self.has_started = bool(self.steps or self.best_steps)
+        if self.has_started and not self.config:
+            raise InputError(f"{folder} has checkpoints but no {CONFIG_FILE}. Restore that file.")
+
+    @property
+    def spec(self) -> ModelSpec:
+        return ModelSpec.from_json(self.config["spec"])
+
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.folder / FOLDER)
+
+    def settings(self, kind: type) -> Any:
+        names = {field.name for field in dataclasses.fields(kind)}
+        return from_dict(kind, {key: value for key, value in self.config.items() if key in names})
+
+    def check_settings(self, settings: Any) -> None:
+        """Refuses settings that would make the checkpoints mean something else."""
+        if not self.has_started:
+            return
+        task = getattr(settings, "task", None) or settings.objective
+        if task != self.spec.task:
+            self.refuse(f"task ({self.spec.task}, now {task})")
+        before, now = (
+            traverse_util.flatten_dict(dataclasses.asdict(each), sep=".")
+            for each in (self.settings(type(settings)), settings)
+        )
+        changes = {
+            key: f"{key} ({before[key]!r}, now {value!r})"
+            for key, value in now.items()
+            if value != before[key] and key not in _FREE
+        }
+        if refused := [change for key, change in changes.items() if key not in _ANNOUNCED]:
+            self.refuse(" and ".join(refused))
+        if changes:
+            say(f"Continuing with another {' and '.join(changes.values())}.")
+
+    def record(self, settings: Any, spec: ModelSpec, tokenizer: Tokenizer, data: str) -> None:
+        """Writes what the run is, unless it has started with another tokenizer or other `data`."""
+        fingerprints = {"tokenizer": tokenizer.fingerprint, "data": data}
+        if self.has_started:
+            for what, before in self.config["fingerprints"].items():
+                if fingerprints[what] != before:
+                    self.refuse("corpus or data set" if what == "data" else what)
+        config = {
+            "format_version": FORMAT_VERSION,
+            "format": "run",
+            **dataclasses.asdict(settings),
+            "spec": dataclasses.asdict(spec),
+            "fingerprints": fingerprints,
+        }
+
+        def write() -> None:
+            if not self.has_started:
+                tokenizer.save(self.folder / FOLDER)
+            storage.write_json(self.folder / CONFIG_FILE, config)
+
+        hosts.on_leader(write)
+
+    def model(self, step: int | None = None) -> SavedModel:
+        saved = {each: checkpoints.LATEST for each in self.steps}
+        saved |= {each: checkpoints.BEST for each in self.best_steps}
+        if not saved:
+            raise InputError(f"{self.folder} has no checkpoint yet. Let it train further.")
+        step = step or (self.best_steps or self.steps)[-1]
+        if step not in saved:
+            steps = ", ".join(map(str, sorted(saved)))
+            raise InputError(f"{self.folder} has no step {step}. Choose one of: {steps}.")
+        params = checkpoints.read_params(self.folder / saved[step] / str(step) / "params")
+        scores = {
+            name.removeprefix("eval/"): value
+            for row in read_metrics(self.folder)
+            for name, value in row.items()
+            if row["step"] == step and name.startswith("eval/")
+        }
+        own = ("format_version", "format", "spec", "fingerprints")
+        settings = {key: value for key, value in self.config.items() if key not in own}
+        history = {"settings": settings, "step": step, "scores": scores}
+        return SavedModel(str(self.folder), self.spec, self.tokenizer(), params, history)
+
+    def refuse(self, difference: str) -> None:
+        raise InputError(
+            f"{self.folder} holds a run with another {difference}. Repeat its settings to resume "
+            "it, or name a new --workdir."
+        )
