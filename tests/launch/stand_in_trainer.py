@@ -1,0 +1,41 @@
+"""Takes the trainer's place on a worker, and acts as the test's plan says.
+
+The plan has a row for each start and an action for each worker: an exit code, "train" (until
+SIGTERM, or until the file `finish` appears) or "hang" (deaf to SIGTERM).
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+
+def main():
+    folder = Path(os.environ["STAND_IN_CLOUD"])
+    worker = int(os.environ["HOSTNAME"].rpartition("-")[2])
+    record = folder / f"starts_{worker}.jsonl"
+    start = len(record.read_text().splitlines()) if record.exists() else 0
+    plan = json.loads((folder / "cloud.json").read_text())["plan"]
+    action = plan[min(start, len(plan) - 1)][worker]
+
+    def save(*_):
+        (folder / f"saved_{worker}").touch()
+        os.write(2, b"saved\n")
+        sys.exit(75)
+
+    signal.signal(signal.SIGTERM, signal.SIG_IGN if action == "hang" else save)
+    print(f"start {start} on worker {worker}", file=sys.stderr)
+    with record.open("a") as file:
+        print(json.dumps({"argv": sys.argv, "files": sorted(os.listdir())}), file=file)
+    if isinstance(action, int):
+        sys.stderr.write(f"last words {action}")
+        sys.exit(action)
+    while not (folder / "finish").exists():
+        time.sleep(0.05)
+    print("finished", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()
