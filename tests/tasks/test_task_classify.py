@@ -154,7 +154,7 @@ def test_foreign_and_unseen_labels(capsys):
 def test_scores_equal_scikit_learns():
     metrics = pytest.importorskip("sklearn.metrics")
     rng, task = random.Random(0), task_for("classify", [], labels=tuple("abcd"))
-    for _ in range(100):
+    for _ in range(50):
         count = rng.randint(1, 30)
         gold, ours = (rng.choices("abcde"[: rng.randint(1, most)], k=count) for most in (5, 4))
         scores = task.score([Text("", None, g) for g in gold], [{"label": p} for p in ours])

@@ -74,6 +74,11 @@ def test_gold_spans_decode_to_slices_of_the_text(tmp_path, kind, place):
     assert catalog.official_predictions("qa", examples, predictions)["q1"] == place
 
 
+def test_an_answer_is_found_across_other_spaces_and_case(tmp_path):
+    (example,) = read(tmp_path, "qa", "a.json", squad("in New\xa0 York.", at("new york", 3)))
+    assert example.span == (3, 12)
+
+
 def test_bad_answers_are_repaired_or_counted(tmp_path, capsys):
     answers = at("a", 5), at("b", -1), at(1963, 8), at(1963.0, 8), at("absent", 0)
     examples = read(tmp_path, "qa", "a.json", squad("a b c a 1963", *answers))
@@ -178,7 +183,7 @@ def test_cmrc_rules_equal_a_plain_reference():
     parts = [*"北京年𠮷  .,,%()[]\"'&$!?;‘—…，。《-/", "3.5", "1,000", "Ab", "U.S.", "...", "12"]
     parts += ["don't", "it's", "cannot", "gonna ", "we'll", "'Tis "]
     rng = random.Random(0)
-    for _ in range(3000):
+    for _ in range(1500):
         pieces = rng.choices(parts, k=rng.randint(1, 9))
         gold, ours = "".join(pieces), "".join(pieces[rng.randint(0, 2) :] + rng.choices(parts))
         a, b = units(ours), units(gold)

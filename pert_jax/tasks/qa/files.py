@@ -127,9 +127,8 @@ def _locate(
 def _nearest(context: str, text: str, start: int) -> tuple[int, int] | None:
     if context.startswith(text, start):
         return start, start + len(text)
+    any_spaces = r"\s+".join(map(re.escape, text.split()))
     for flags in (re.NOFLAG, re.IGNORECASE):
-        found = [match.start() for match in re.finditer(f"(?={re.escape(text)})", context, flags)]
-        if found:
-            best = min(found, key=lambda offset: abs(offset - start))
-            return best, best + len(text)
+        if found := [match.span(1) for match in re.finditer(f"(?=({any_spaces}))", context, flags)]:
+            return min(found, key=lambda span: abs(span[0] - start))
     return None
