@@ -2,13 +2,13 @@
 
 import json
 import os
-from typing import Any
+from typing import Any, TypeAlias
 
 from etils import epath
 
 from pert_jax.errors import InputError
 
-Path = epath.Path
+Path: TypeAlias = epath.Path
 PathLike = str | os.PathLike[str]
 
 # etils would otherwise import TensorFlow to reach a bucket; gcsfs does it in every command.

@@ -64,11 +64,15 @@ class Layer(nnx.Module):
             for project in (self.query, self.key, self.value)
         )
         query_bnhe = query_bnhe * query_bnhe.shape[-1] ** -0.5
-        scores_bhnm = jnp.einsum("bnhe,bmhe->bhnm", query_bnhe, key_bmhe).astype(jnp.float32)
+        scores_bhnm = jnp.einsum("bnhe,bmhe->bhnm", query_bnhe, key_bmhe)
         is_visible_b1nm = segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
-        weights_bhnm = jax.nn.softmax(jnp.where(is_visible_b1nm, scores_bhnm, MASKED))
-        weights_bhnm = dropout(weights_bhnm).astype(x_bnd.dtype)
-        return jnp.einsum("bhnm,bmhe->bnhe", weights_bhnm, value_bmhe).reshape(x_bnd.shape)
+        scores_bhnm = jnp.where(is_visible_b1nm, scores_bhnm, MASKED)
+        # A softmax that divides after the product with the values, where the tensor is small.
+        largest_bhn1 = jax.lax.stop_gradient(scores_bhnm).max(-1, keepdims=True)
+        weights_bhnm = jnp.exp(scores_bhnm - largest_bhn1)
+        totals_bnh1 = weights_bhnm.sum(-1, jnp.float32).swapaxes(1, 2)[..., None]
+        mixed_bnhe = jnp.einsum("bhnm,bmhe->bnhe", dropout(weights_bhnm), value_bmhe)
+        return (mixed_bnhe / totals_bnh1).astype(x_bnd.dtype).reshape(x_bnd.shape)
 
 
 class Encoder(nnx.Module):

@@ -50,7 +50,7 @@ def read_examples(task_name: str, source: str, options: TaskOptions, split: Spli
 
 def hold_out(task_name: str, examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
     """Splits examples into training and evaluation ones that share no text."""
-    groups = [_shared_text(example) for example in examples]
+    groups = [text_of(example) for example in examples]
     if all(isinstance(example, generate.Correct) for example in examples):
         documents = [str(example.document) for example in examples]
         # A few documents cannot give a tenth, so their sentences, all distinct, are split instead.
@@ -108,7 +108,7 @@ def _check(task_name: str) -> None:
         raise InputError(f"There is no task {task_name!r}. Use one of {', '.join(TASK_NAMES)}.")
 
 
-def _shared_text(example: Example) -> str:
+def text_of(example: Example) -> str:
     """What two examples must not have in common across a split."""
     if isinstance(example, qa_files.Question):
         return example.context

@@ -1,6 +1,7 @@
 """Starts JAX on one host or many, and lets hosts agree. Host 0 leads: it alone writes and speaks."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import threading
@@ -32,6 +33,8 @@ def start(platform: str) -> None:
         jax.config.update("jax_platforms", "cpu")
     elif has_tpu and not platform and os.environ.get("JAX_PLATFORMS") != "cpu":
         platform = "tpu"
+    if "cpu" in (platform, os.environ.get("JAX_PLATFORMS")):
+        keep_freed_memory()
     if not jax.distributed.is_initialized():
         _join(detect_pod=has_tpu and platform == "tpu")
     try:
@@ -47,10 +50,19 @@ def start(platform: str) -> None:
         )
     if not is_leader():
         console.mute()
-    use_compile_cache()
+    _use_compile_cache()
 
 
-def use_compile_cache() -> None:
+def keep_freed_memory() -> None:
+    """glibc would map a CPU step's scratch memory anew each step, at a fifth of the step's time."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_max, 0)
+        mallopt(arena_max, 1)  # Only the first arena can grow without mapping.
+
+
+def _use_compile_cache() -> None:
     if jax.config.jax_compilation_cache_dir is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "pert_jax" / "xla"))
