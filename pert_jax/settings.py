@@ -77,17 +77,29 @@ class ModelSettings:
 
 
 @dataclasses.dataclass(frozen=True)
-class PerlmSettings:
+class SelectionSettings:
     rate: float = key(0.15, low=0.01, high=1)
     span_weights: tuple[float, ...] = (0.4, 0.3, 0.2, 0.1)  # Of spans of 1, 2, ... words
-    keep: float = key(0.1, high=0.99)
-    scope: str = key("example", one_of=("example", "sentence", "span", "word"))
+
+    def budget(self, length: Any) -> Any:
+        """floor(rate * length) in integers: in floats, 0.15 * 20 may fall short of 3."""
+        return length * round(self.rate * 10_000) // 10_000
+
+    def slots(self, seq_len: int) -> int:
+        """The most tokens that a row can have selected."""
+        return max(self.budget(seq_len), 1)
 
     @property
     def problem(self) -> str | None:
         if not sum(self.span_weights):
-            return "perlm.span_weights has no weight above 0. Give one for each span length."
+            return "span_weights has no weight above 0. Give one for each span length."
         return None
+
+
+@dataclasses.dataclass(frozen=True)
+class PerlmSettings(SelectionSettings):
+    keep: float = key(0.1, high=0.99)
+    scope: str = key("example", one_of=("example", "sentence", "span", "word"))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,6 +12,7 @@ import numpy as np
 
 from pert_jax.data import store
 from pert_jax.quiet import import_tensorflow
+from pert_jax.settings import SelectionSettings
 
 tf = import_tensorflow()
 Tensor = Any
@@ -49,19 +50,12 @@ class Layout:
         )
 
 
-def budget(length: Any, rate: float) -> Any:
-    """floor(rate * length) in integers: in floats, 0.15 * 20 may fall short of 3."""
-    return length * round(rate * 10_000) // 10_000
-
-
-def select(
-    layout: Layout, noise: Tensor, rate: float, span_weights: Sequence[float]
-) -> tuple[Tensor, Tensor]:
+def select(layout: Layout, noise: Tensor, settings: SelectionSettings) -> tuple[Tensor, Tensor]:
     """[rows, length] which tokens are selected, and which start a span.
 
     `noise` is [rows, 2, length], uniform in [0, 1).
     """
-    starts_span = _candidate_spans(layout, noise[:, 0], span_weights)
+    starts_span = _candidate_spans(layout, noise[:, 0], settings.span_weights)
     is_text = _int(layout.is_text)
     # A run lasts to the next start, so it also covers special tokens, which count for nothing.
     text_before = tf.concat([[0], tf.cumsum(tf.reshape(is_text, [-1]))], 0)
@@ -87,7 +81,7 @@ def select(
     lengths = tf.math.unsorted_segment_sum(
         _int(layout.segment_ids > 0), example, tf.size(example_starts)
     )
-    limits = tf.gather(text_before, example_starts) + budget(lengths, rate)
+    limits = tf.gather(text_before, example_starts) + settings.budget(lengths)
     word_end = tf.gather(tf.gather(text_before, word_starts[1:]), word)
     spent = tf.gather(tf.maximum(ahead, 0) - text_at_span, span) + word_end
     return layout.is_text & (spent <= tf.gather(limits, example)), starts_span

@@ -15,10 +15,8 @@ def shuffle(layout: Layout, noise: Noise, settings: PerlmSettings) -> dict[str, 
     Positions and targets are columns of the row.
     """
     length = layout.ids.shape[1]
-    slots = max(selection.budget(length, settings.rate), 1)
-    is_selected, starts_span = selection.select(
-        layout, noise(2, length), settings.rate, settings.span_weights
-    )
+    slots = settings.slots(length)
+    is_selected, starts_span = selection.select(layout, noise(2, length), settings)
     positions, is_target = selection.compact(is_selected, slots)
     starts_scope = {
         "sentence": layout.starts_sentence,

@@ -7,16 +7,6 @@ import optax
 from pert_jax.model.heads import Batch
 from pert_jax.training.step import Totals
 
-INPUTS = (
-    "input_ids",
-    "type_ids",
-    "position_ids",
-    "segment_ids",
-    "positions",
-    "targets",
-    "is_target",
-)
-
 
 def loss(logits_bkn: jax.Array, batch: Batch) -> Totals:
     """Moved and kept accuracy stand apart, because pointing every slot at itself earns the kept."""

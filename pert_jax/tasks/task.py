@@ -28,7 +28,9 @@ class Task(Protocol):
     labels: tuple[str, ...]  # In the order of the logits; empty for a "span" head
     main_score: str  # The key of `score` that picks the best checkpoint
 
-    def training_features(self, examples: Sequence[Any], seed: int, epoch: int) -> Sequence[Feature]:
+    def training_features(
+        self, examples: Sequence[Any], seed: int, epoch: int
+    ) -> Sequence[Feature]:
         """A pure function of its arguments, with as many features in every epoch."""
 
     def features(self, examples: Sequence[Any]) -> Sequence[Feature]:

@@ -75,7 +75,7 @@ class _Finetuning:
         labels, before = catalog.find_labels(name, self.train), self.start.spec
         if before and before.task == name and name != "qa" and set(labels) <= set(before.labels):
             labels = before.labels  # So that a head trained on them can be kept.
-        architecture = self.start.architecture(self.tokenizer)
+        architecture = self.start.architecture(self.tokenizer.size)
         self.spec = ModelSpec(architecture, name, data.seq_len, labels, dataclasses.asdict(options))
         self.task = catalog.make_task(name, self.tokenizer, data.seq_len, labels, options)
         self.eval_features = self.task.features(self.eval)

@@ -18,15 +18,14 @@ from pert_jax.console import duration, say
 from pert_jax.data import pipeline, shuffling
 from pert_jax.data.rows import Rows
 from pert_jax.model.heads import Params
-from pert_jax.model.spec import ModelSpec
 from pert_jax.settings import PretrainSettings
-from pert_jax.tasks import perlm, perlm_examples
+from pert_jax.tasks import perlm_examples
+from pert_jax.tasks.pretraining_step import inputs, make_trainer
 from pert_jax.text.documents import BUILTIN
 from pert_jax.text.tokenizer import Tokenizer
 from pert_jax.training import hosts, loop, metrics
 from pert_jax.training.mesh import check_divides, make_mesh, own_rows, put_rows
 from pert_jax.training.records import Records
-from pert_jax.training.step import Trainer
 from pert_jax.workflows import corpora
 from pert_jax.workflows.run_folder import RunFolder
 from pert_jax.workflows.starting_point import StartingPoint, describe
@@ -121,11 +120,8 @@ class _Pretraining:
     ) -> None:
         self.settings, self.start, self.tokenizer, self.rows = settings, start, tokenizer, rows
         train = settings.train
-        spec = ModelSpec(start.architecture(tokenizer), settings.objective, settings.data.seq_len)
         steps = train.steps or math.ceil(train.epochs * len(rows["train"]) / train.batch_size)
-        self.trainer = Trainer(
-            spec, perlm.loss, train, steps, settings.model.dropout, settings.seed, mesh
-        )
+        self.trainer = make_trainer(settings, start.architecture(tokenizer.size), steps, mesh)
 
     def for_loop(self) -> loop.Job:
         initial = functools.partial(self.start.params, self.trainer.spec, self.settings.seed)
@@ -150,7 +146,7 @@ class _Pretraining:
     def show_samples(self, params: Params) -> None:
         """The first held-out examples of a readable length, not the best ones."""
         batch = self._held_out[0]
-        logits = self.trainer.logits(params, put_rows(_inputs(batch), self.trainer.mesh))
+        logits = self.trainer.logits(params, put_rows(inputs(batch), self.trainer.mesh))
         if hosts.is_leader():
             pointers = np.asarray(logits)[own_rows(len(logits), self.trainer.mesh)].argmax(-1)
             examples = list(perlm_examples.unpack(batch, pointers))
@@ -165,7 +161,7 @@ class _Pretraining:
             self.rows["train"], corruption(settings), settings.seed, size, first_step, own
         )
         with contextlib.closing(batches):
-            yield from map(_inputs, batches)
+            yield from map(inputs, batches)
 
     @functools.cached_property
     def _held_out(self) -> list[pipeline.Batch]:
@@ -179,10 +175,6 @@ class _Pretraining:
     def _evaluate(self, params: Params) -> dict[str, float]:
         sums: dict[str, list[float]] = {}
         for batch in self._held_out:
-            totals = self.trainer.totals(params, put_rows(_inputs(batch), self.trainer.mesh))
+            totals = self.trainer.totals(params, put_rows(inputs(batch), self.trainer.mesh))
             metrics.add_totals(sums, jax.device_get(totals))
         return metrics.means(sums)
-
-
-def _inputs(batch: pipeline.Batch) -> pipeline.Batch:
-    return {name: batch[name] for name in perlm.INPUTS}

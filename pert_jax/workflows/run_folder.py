@@ -103,8 +103,8 @@ class RunFolder:
         hosts.on_leader(write)
 
     def model(self, step: int | None = None) -> SavedModel:
-        saved = {each: checkpoints.LATEST for each in self.steps}
-        saved |= {each: checkpoints.BEST for each in self.best_steps}
+        saved = dict.fromkeys(self.steps, checkpoints.LATEST)
+        saved |= dict.fromkeys(self.best_steps, checkpoints.BEST)
         if not saved:
             raise InputError(f"{self.folder} has no checkpoint yet. Let it train further.")
         step = step or (self.best_steps or self.steps)[-1]

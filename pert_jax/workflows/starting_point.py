@@ -8,7 +8,6 @@ from pert_jax.errors import InputError
 from pert_jax.model.heads import Params
 from pert_jax.model.initialisation import initial_params
 from pert_jax.model.spec import Architecture, ModelSpec
-from pert_jax.text.tokenizer import Tokenizer
 from pert_jax.text.tokenizer_files import load_tokenizer, with_lowercase
 from pert_jax.workflows.opening import open_model
 from pert_jax.workflows.run_folder import RunFolder
@@ -44,10 +43,10 @@ class StartingPoint:
         else:
             Architecture.of(settings.model, 0, data.seq_len)  # Fails before any long work.
 
-    def architecture(self, tokenizer: Tokenizer) -> Architecture:
+    def architecture(self, vocab_size: int) -> Architecture:
         if self.spec:
             return self.spec.architecture
-        return Architecture.of(self._settings.model, tokenizer.size, self._settings.data.seq_len)
+        return Architecture.of(self._settings.model, vocab_size, self._settings.data.seq_len)
 
     def params(self, spec: ModelSpec, seed: int) -> Params:
         """The head is kept if it was trained for the same task and labels."""

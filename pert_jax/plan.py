@@ -1,0 +1,34 @@
+"""Compile the training step for a TPU slice without one, and estimate memory and time.
+
+  pert-jax plan --config=base --tpu=v5litepod-16
+
+It needs Linux on x86-64, and `pip install 'jax[tpu]'`.
+"""
+
+import json
+import os
+from collections.abc import Sequence
+
+from pert_jax import command
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = command.Parser("plan", __doc__)
+    parser.add_config("tiny, mini, base, large")
+    parser.add_argument("--tpu", required=True, help="such as v4-8, v5litepod-16, v5p-8 or v6e-8")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    arguments, overrides = parser.parse_with_overrides(argv)
+    os.environ["JAX_PLATFORMS"] = "cpu"  # A running job may hold the accelerator.
+
+    from pert_jax import config
+
+    settings = config.load(config.PretrainSettings, arguments.config, overrides)
+
+    from pert_jax.workflows import planning
+
+    found = planning.plan(settings, arguments.tpu)
+    print(json.dumps(found) if arguments.json else planning.render(found))
+
+
+if __name__ == "__main__":
+    command.run(main)
