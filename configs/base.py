@@ -12,7 +12,7 @@ def get_config() -> ConfigDict:
     config = pretraining_config()
     config.model.update(layers=12, hidden=768, heads=12)
     # A warm-up of 10,000 steps. The microbatch fits the smallest TPU chip, v5e.
-    config.train.update(steps=2_000_000, batch_size=416, microbatch_size=13)
+    config.train.update(steps=2_000_000, batch_size=416, microbatch_size=26)
     config.train.update(learning_rate=1e-4, warmup=0.005)
     config.train.update(eval_every=10_000, checkpoint_every=2000, keep_every=250_000)
     return config

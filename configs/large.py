@@ -12,7 +12,7 @@ def get_config() -> ConfigDict:
     config = pretraining_config()
     config.model.update(layers=24, hidden=1024, heads=16)
     # A warm-up of 10,000 steps. The microbatch fits the smallest TPU chip, v5e.
-    config.train.update(steps=2_000_000, batch_size=128, microbatch_size=8, fsdp=True)
+    config.train.update(steps=2_000_000, batch_size=128, microbatch_size=16, fsdp=True)
     config.train.update(learning_rate=1e-4, warmup=0.005)
     config.train.update(eval_every=10_000, checkpoint_every=2000, keep_every=250_000)
     return config

@@ -12,6 +12,6 @@ def get_config() -> ConfigDict:
     config = pretraining_config()
     config.data.update(source="builtin", vocab_size=4096, seq_len=64, eval_fraction=0.02)
     config.model.update(layers=2, hidden=128, heads=4, init="neighbour", dropout=0.0)
-    config.train.update(steps=2000, batch_size=32, learning_rate=2e-3, warmup=0.05)
+    config.train.update(steps=1500, batch_size=32, learning_rate=2e-3, warmup=0.05)
     config.train.update(log_every=50, eval_every=500, checkpoint_every=500)
     return config

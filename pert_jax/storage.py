@@ -1,4 +1,4 @@
-"""Files on a disk or in a bucket. A bucket has no append, rename or lock, so nothing here needs one."""
+"""Files on a disk or in a bucket. Nothing here needs a bucket to append, rename or lock."""
 
 import json
 import os

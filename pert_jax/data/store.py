@@ -1,4 +1,4 @@
-"""The format of a prepared corpus: shards of int32, each a token's id with flags in its top byte."""
+"""A prepared corpus's format: shards of int32, each a token's id with flags in its top byte."""
 
 import dataclasses
 import zlib

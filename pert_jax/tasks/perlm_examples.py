@@ -59,6 +59,7 @@ def render(examples: Sequence[Example], tokenizer: Tokenizer, stream: TextIO) ->
         if kind is None:
             return text
         colour, marks, _ = _STYLES[kind]
+        text = text or "▁"  # A piece that is a space alone would be invisible.
         return f"\x1b[{colour}m{text}\x1b[0m" if in_colour else marks[0] + text + marks[1]
 
     def line(title: str, ids: np.ndarray, kinds: Mapping[int, str]) -> str:

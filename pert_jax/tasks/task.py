@@ -1,4 +1,4 @@
-"""What a fine-tuning task supplies. Tasks use NumPy only: the model sees features, and returns logits."""
+"""What a fine-tuning task supplies. It is NumPy only: features go to the model, logits return."""
 
 import dataclasses
 from collections.abc import Sequence

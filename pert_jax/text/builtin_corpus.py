@@ -1,4 +1,4 @@
-"""About 2 MB of English that is already installed: the prose in Python's, NumPy's and SciPy's docs."""
+"""About 2 MB of English, already installed: the prose of Python's, NumPy's and SciPy's docs."""
 
 import ast
 import functools

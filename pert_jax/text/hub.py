@@ -9,7 +9,7 @@ from pert_jax.errors import InputError
 
 
 class ModelFiles:
-    """The files of `name`: a folder if one exists, else a hub model, fetched as they are asked for."""
+    """The files of `name`: a folder if one exists, else a hub model, fetched on demand."""
 
     def __init__(self, name: storage.PathLike) -> None:
         self.name = str(name)

@@ -1,4 +1,4 @@
-"""Starts JAX on one host or many, and lets hosts agree. Host 0 leads: it alone writes and speaks."""
+"""Starts JAX on one host or many, and lets hosts agree. Host 0 leads: only it writes and speaks."""
 
 import contextlib
 import ctypes

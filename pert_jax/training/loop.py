@@ -167,7 +167,7 @@ class _Loop:
             self.records.save(self.step, state, {"sums": self.sums})
 
     def _status(self) -> str:
-        speed = self.speed.latest()
+        speed = self.speed.last_lap or self.speed.so_far()
         parts = [f"{speed['tokens_per_second']:,.0f} tokens/s"]
         if self.recent_loss is not None:
             parts.insert(0, f"loss {self.recent_loss:.3f}")
@@ -183,6 +183,7 @@ class _Speedometer:
         self._size, mesh = trainer.spec.architecture, trainer.mesh
         self._peak = (hardware.peak_flops(mesh.devices.flat[0].device_kind) or 0) * mesh.size
         self.flops_a_step = 0.0
+        self.last_lap: dict[str, float] = {}
         self._reset()
 
     def start(self, rows: int, length: int) -> None:
@@ -192,7 +193,7 @@ class _Speedometer:
     def count(self, tokens: int) -> None:
         self._steps, self._tokens = self._steps + 1, self._tokens + tokens
 
-    def latest(self) -> dict[str, float]:
+    def so_far(self) -> dict[str, float]:
         seconds = time.perf_counter() - self._since
         speed = {"tokens_per_second": self._tokens / seconds}
         if self._peak:
@@ -200,9 +201,9 @@ class _Speedometer:
         return speed
 
     def lap(self) -> dict[str, float]:
-        speed = self.latest()
+        self.last_lap = self.so_far()
         self._reset()
-        return speed
+        return self.last_lap
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

@@ -21,8 +21,10 @@ _CUBE_SHAPES |= {256: "4x8x8", 512: "8x8x8", 1024: "8x8x16"}
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*\{\n((?:  .*\n)*)\}", re.MULTILINE)
 _OPCODE = re.compile(r" = .*?[)}\]] ([a-z][a-z0-9-]*)\(")
 _CALLED = re.compile(r"(?:to_apply|calls)=%([\w.-]+)")
-# These name or regroup memory, and run nothing.
+# These name or regroup memory, and take no time.
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "partition-id"}
+# Nor do arithmetic on one number, and prefetches that run beside it.
+_IDLE = re.compile(r' = \w+\[1?\]\S* |\b(copy|slice)-(start|done)\(|"(Concat|Allocate)\w+"')
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +93,9 @@ def estimate(function: Any, *arguments: Any) -> Estimate:
         held = bytes_a_chip(arguments) if "HLO temporaries" in str(error) else 0
         return Estimate(_bytes_wanted(str(error)) + held)
     memory: Any = compiled.memory_analysis()
-    return Estimate(memory.peak_memory_in_bytes, *count_cycles(compiled.as_text() or ""))
+    outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    held = memory.argument_size_in_bytes + outputs + memory.generated_code_size_in_bytes
+    return Estimate(held + memory.temp_size_in_bytes, *count_cycles(compiled.as_text() or ""))
 
 
 def bytes_a_chip(tree: Any) -> int:
@@ -116,7 +120,7 @@ def count_cycles(program: str) -> tuple[int, dict[str, int]]:
                 cycles += times * int(figure[1])
             elif opcode == "call":
                 cycles += total(_search(_CALLED, line), times)
-            elif opcode not in _FREE:
+            elif opcode not in _FREE and not _IDLE.search(line):
                 uncounted[opcode] += times
         return cycles
 

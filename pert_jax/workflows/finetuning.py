@@ -93,9 +93,8 @@ class _Finetuning:
         loss = losses.span_loss if self.task.head == "span" else losses.label_loss
         trainer = Trainer(self.spec, loss, train, steps, settings.model.dropout, seed, make_mesh())
         say(f"Model: {describe(self.spec)}; {trainer.dtype} on {hosts.describe()}.")
-        say(
-            f"Seed {seed}: {steps:,} steps of {train.batch_size}, {steps / steps_an_epoch:.2f} epochs."
-        )
+        epochs = steps / steps_an_epoch
+        say(f"Seed {seed}: {steps:,} steps of {train.batch_size}, {epochs:.2f} epochs.")
         job = loop.Job(
             functools.partial(self.start.params, self.spec, seed),
             functools.partial(
