@@ -73,7 +73,7 @@ def load(kind: type[Settings], argument: str, overrides: Sequence[str] = ()) -> 
 def override(settings: Settings, overrides: Sequence[str]) -> Settings:
     """Applies `--config.KEY=VALUE` arguments, and checks the result."""
     config = as_config(settings)
-    known = list(_key_names(config.to_dict()))
+    known = list(key_names(config.to_dict()))
     named = [arg.partition("=")[0].partition(".")[2] for arg in overrides if is_override(arg)]
     for name in named:
         if name not in known:
@@ -112,9 +112,9 @@ def _find(name: str) -> pathlib.Path:
     raise InputError(f"There is no config {name}. Give a path, or one of: {', '.join(shipped)}.")
 
 
-def _key_names(config: Mapping[str, Any]) -> Iterator[str]:
+def key_names(config: Mapping[str, Any]) -> Iterator[str]:
     for name, value in config.items():
         if isinstance(value, dict):
-            yield from (f"{name}.{inner}" for inner in _key_names(value))
+            yield from (f"{name}.{inner}" for inner in key_names(value))
         else:
             yield name

@@ -26,6 +26,10 @@ def path(name: PathLike) -> Path:
         return Path(os.path.abspath(os.path.expanduser(name)))
     if not name.startswith("gs://"):
         raise InputError(f"Cannot open {name}: use a local path or a gs:// one.")
+    import fsspec.config
+
+    # Other hosts and TensorStore write to the bucket too, so a remembered listing goes stale.
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
     return Path(name)
 
 

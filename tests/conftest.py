@@ -1,6 +1,7 @@
 """Fixtures for every test, and the switches that keep tests off the network."""
 
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,18 @@ os.environ.update(
     NO_GCE_CHECK="true",
     TPU_SKIP_MDS_QUERY="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2",
+    OMP_NUM_THREADS="1",
 )
+if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers and subprocesses share their parent's.
+    _compile_cache = tempfile.TemporaryDirectory(prefix="pert-jax-tests-")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = _compile_cache.name
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--whole-corpora", action="store_true", help="compare ids on every line, not on a sample"
+    )
 
 
 @pytest.fixture(scope="session")
@@ -20,3 +32,26 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the public data sets are not in ../shared/data")
     return folder
+
+
+@pytest.fixture(scope="session")
+def hub_model():
+    """Gives a model's name back once its files are at hand."""
+    import huggingface_hub
+
+    def fetch(name):
+        try:
+            for file in ("config.json", "model.safetensors"):
+                huggingface_hub.hf_hub_download(name, file)
+        except Exception as error:
+            pytest.skip(f"the model hub did not supply {name} ({type(error).__name__})")
+        return name
+
+    return fetch
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    from toy_runs import Toy
+
+    return Toy(tmp_path_factory.mktemp("toy"))

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+
+.PHONY: demo test lock
+
+demo: $(VENV)/runtime.stamp
+	$(BIN)/python -m pert_jax.train --config=configs/tiny.py
+
+test: $(VENV)/development.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+
+# Pins what pyproject.toml asks for, on every platform and Python from 3.11. It needs uv.
+lock:
+	uv pip compile --quiet --universal --python-version=3.11 --no-annotate \
+		--custom-compile-command='make lock' pyproject.toml --output-file=requirements.txt
+
+$(VENV)/runtime.stamp: requirements.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"pert_jax needs Python 3.11 or newer. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) -r requirements.txt
+	$(INSTALL) --no-deps --editable .
+	@touch $@
+
+$(VENV)/development.stamp: $(VENV)/runtime.stamp requirements-dev.txt requirements-tpu.txt
+	$(INSTALL) -r requirements-dev.txt
+	@touch $@

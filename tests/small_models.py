@@ -1,0 +1,76 @@
+"""Small models with every weight random, and batches for them."""
+
+import jax
+import numpy as np
+
+from pert_jax.model.heads import abstract_model
+from pert_jax.model.spec import Architecture, ModelSpec
+from pert_jax.settings import TrainSettings
+from pert_jax.tasks import perlm
+from pert_jax.training.mesh import make_mesh, put_rows
+from pert_jax.training.step import Trainer
+
+SPEC = ModelSpec(Architecture(600, 32, 2, 2, 64, 64), "perlm", 64)
+
+
+def random_params(spec=SPEC, scale=0.3):
+    rng = np.random.default_rng(0)
+    shapes = abstract_model(spec)[1]
+    return jax.tree.map(lambda x: rng.normal(0, scale, x.shape).astype(np.float32), shapes)
+
+
+def example(length, moves, seed=0):
+    """(ids, positions, targets), with `moves` tokens moved in one cycle."""
+    rng = np.random.default_rng(seed)
+    positions = np.sort(rng.permutation(np.arange(1, length - 1))[:moves])
+    return rng.integers(5, 600, length), positions, np.roll(positions, 1)
+
+
+def collate(rows, length, slots=8):
+    """`rows` is a list of lists of examples."""
+    names = ("input_ids", "type_ids", "position_ids", "segment_ids")
+    batch = {name: np.zeros((len(rows), length), np.int32) for name in names}
+    batch |= {name: np.zeros((len(rows), slots), np.int32) for name in ("positions", "targets")}
+    batch |= {"is_target": np.zeros((len(rows), slots), bool), "stop": np.zeros(len(rows), bool)}
+    for row, examples in enumerate(rows):
+        start = slot = 0
+        for segment, (ids, positions, targets) in enumerate(examples, 1):
+            tokens, chosen = (
+                np.s_[row, start : start + len(ids)],
+                np.s_[row, slot : slot + len(targets)],
+            )
+            batch["input_ids"][tokens], batch["segment_ids"][tokens] = ids, segment
+            batch["position_ids"][tokens] = np.arange(len(ids))
+            batch["positions"][chosen], batch["targets"][chosen] = (
+                positions + start,
+                targets + start,
+            )
+            batch["is_target"][chosen] = True
+            start, slot = start + len(ids), slot + len(targets)
+    return batch
+
+
+def uneven_batch(rows=16):
+    return collate([[example(10 + row, row % 7, row)] for row in range(rows)], 32)
+
+
+def trainer(devices=1, dropout=0.1, **settings):
+    settings = TrainSettings(**{"steps": 10, "learning_rate": 1e-3} | settings)
+    return Trainer(SPEC, perlm.loss, settings, 10, dropout, 0, make_mesh(jax.devices()[:devices]))
+
+
+def take_steps(trainer, batch, steps=2):
+    """The losses, and then the state. Its optimiser's moments show the gradients."""
+    state, losses = trainer.initial_state(random_params()), []
+    for _ in range(steps):
+        state, outcome = trainer.step(state, put_rows(batch, trainer.mesh))
+        losses.append(float(outcome.totals["loss"][0]))
+    return losses, state
+
+
+def assert_same_steps(first, second):
+    np.testing.assert_allclose(first[0], second[0], rtol=1e-5)
+    for ours, theirs in zip(
+        *(jax.tree.leaves(each[1].optimizer) for each in (first, second)), strict=True
+    ):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-6)

@@ -1,0 +1,158 @@
+"""Preparation, fine-tuning and transformers must all give the same ids."""
+
+import io
+import random
+import unicodedata
+
+import pytest
+import regex
+import sentencepiece
+from toy_runs import corpus_text, write_vocabulary
+from transformers import AutoTokenizer
+
+from pert_jax import storage
+from pert_jax.errors import InputError
+from pert_jax.text import boundaries, sentencepiece_model
+from pert_jax.text.bulk_encoder import BulkEncoder
+from pert_jax.text.tokenizer_files import load_tokenizer
+
+AWKWARD = [
+    *("3.0,", "ｽﾅｯﾌﾟ　SC-40", "café", unicodedata.normalize("NFD", "café"), "𠮷", "🙂 👩‍👩‍👧"),
+    *("two  spaces ", " ", "今天用iPhone13拍照", "a\u2028b\x00c\u200bd\x85e", "ΟΔΟΣ İß", "a" * 150),
+]
+BLOCKS = [(0x20, 0x7F)] * 4 + [(0, 0x530), (0x2000, 0x2200), (0x3000, 0x3100), (0x4E00, 0x5100)]
+BLOCKS += [(0xAC00, 0xAD00), (0xF900, 0x10000), (0x1F300, 0x1F700), (0x20000, 0x20100)]
+
+
+def generated_lines(count=1500):
+    rng = random.Random(0)
+
+    def character():
+        return " " if rng.random() < 0.15 else chr(rng.randrange(*rng.choice(BLOCKS)))
+
+    lines = ("".join(character() for _ in range(rng.randint(1, 40))) for _ in range(count))
+    return [line.replace("\n", " ") for line in lines]
+
+
+def assert_agrees_with_transformers(tokenizer, theirs, lines):
+    expected = theirs(lines, add_special_tokens=False)["input_ids"]
+    bulk_ids, _ = BulkEncoder(tokenizer).encode("\n".join(lines))
+    assert bulk_ids.tolist() == [token for ids in expected for token in ids]
+    sample = slice(None, None, len(lines) // 2000 + 1)
+    assert [each.ids.tolist() for each in tokenizer.tokenize(lines[sample])] == expected[sample]
+
+
+def exported(tokenizer, folder):
+    tokenizer.save(storage.path(folder))
+    assert load_tokenizer(folder).fingerprint == tokenizer.fingerprint
+    return AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return sentencepiece_model.train([corpus_text(200), *AWKWARD, *generated_lines(50)], 900)
+
+
+@pytest.mark.parametrize("kind", ["uncased", "cased", "sentencepiece"])
+def test_ids_equal_autotokenizers_on_generated_text(kind, trained, tmp_path):
+    vocabulary = write_vocabulary(tmp_path / "words.txt")
+    ours = trained if kind == "sentencepiece" else load_tokenizer(vocabulary, kind == "uncased")
+    theirs = exported(ours, tmp_path / "out")
+    assert_agrees_with_transformers(ours, theirs, AWKWARD + generated_lines())
+    for first, second in zip(AWKWARD, reversed(AWKWARD), strict=True):
+        ids, types = ours.encode_with_types(first, second)
+        pair = theirs(first, second)
+        assert (ids.tolist(), types.tolist()) == (pair["input_ids"], pair["token_type_ids"])
+
+
+@pytest.mark.parametrize("kind", ["wordpiece", "sentencepiece"])
+@pytest.mark.parametrize(("language", "name"), [("zh", "chinese"), ("en", "uncased")])
+def test_ids_equal_autotokenizers_on_wikipedia(
+    shared_data, tmp_path, request, kind, language, name
+):
+    files = sorted((shared_data / "corpus" / language).iterdir())
+    lines = [line for file in files for line in file.read_text("utf-8").split("\n") if line]
+    lines = lines if request.config.getoption("whole_corpora") else lines[::25]
+    if kind == "wordpiece":
+        ours = load_tokenizer(shared_data / f"vocab/bert-base-{name}/vocab.txt")
+    else:
+        ours = sentencepiece_model.train(lines[:: len(lines) // 600], 5000)
+    assert_agrees_with_transformers(ours, exported(ours, tmp_path), lines)
+
+
+def test_the_chinese_vocabulary_keeps_its_line_numbers_and_casing(shared_data):
+    file = shared_data / "vocab/bert-base-chinese/vocab.txt"
+    assert load_tokenizer(file).encode("哦我") == [101, 1521, 2769, 102]
+    assert load_tokenizer(file).size == 21128
+
+
+def test_a_published_casing_is_followed_and_can_be_overridden(hub_model):
+    name = hub_model("google-bert/bert-base-chinese")
+    published, lowered = load_tokenizer(name), load_tokenizer(name, lowercase=True)
+    assert published.pieces(published.encode("Hello")) == ["[CLS]", "[UNK]", "[SEP]"]
+    assert lowered.pieces(lowered.encode("Hello")) == ["[CLS]", "hello", "[SEP]"]
+    lines = AWKWARD + generated_lines()
+    assert_agrees_with_transformers(published, AutoTokenizer.from_pretrained(name), lines)
+
+
+def test_a_vocabulary_is_split_on_line_feeds_only(tmp_path):
+    (tmp_path / "v.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n\u2028\n\x0c\n我\n", "utf-8")
+    assert load_tokenizer(tmp_path / "v.txt").encode("我") == [2, 6, 3]
+
+
+def test_no_trained_piece_spans_two_han_characters(trained):
+    pieces = trained.pieces(range(trained.size))
+    assert "语" in pieces
+    assert not [piece for piece in pieces if regex.search(r"\p{Han}.|[^▁]\p{Han}", piece)]
+
+
+def test_sentencepiece_trains_on_long_lines_and_announces_a_small_vocabulary(capsys):
+    line = corpus_text(100).replace("\n", " ")
+    assert len(line.encode()) > 4192
+    tokenizer = sentencepiece_model.train([line, line[5:]], 30_000)
+    assert tokenizer.unk_id not in tokenizer.encode(line)
+    assert (
+        f"too small for 30,000 pieces: the vocabulary has {tokenizer.size}"
+        in capsys.readouterr().err
+    )
+
+
+@pytest.mark.parametrize("model_type", ["unigram", "bpe"])
+def test_another_sentencepiece_model_keeps_its_ids(tmp_path, model_type):
+    lines, model = [line for line in corpus_text(200).split("\n") if line], io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines),
+        model_writer=model,
+        vocab_size=100,
+        model_type=model_type,
+        hard_vocab_limit=False,
+        minloglevel=2,
+    )
+    (tmp_path / "own.model").write_bytes(model.getvalue())
+    ours = load_tokenizer(tmp_path / "own.model")
+    expected = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).encode(lines)
+    assert [ours.encode(line)[1:-1] for line in lines] == expected
+    assert_agrees_with_transformers(ours, exported(ours, tmp_path / "out"), lines)
+
+
+def test_special_tokens_in_a_corpus_stay_text(trained, tmp_path):
+    for tokenizer in (trained, load_tokenizer(write_vocabulary(tmp_path / "v.txt"))):
+        ids, _ = BulkEncoder(tokenizer).encode("a [SEP] b[MASK] [CLS] [PAD]")
+        assert not {"[SEP]", "[MASK]", "[CLS]", "[PAD]"} & set(tokenizer.pieces(ids))
+
+
+def test_files_that_are_no_tokenizer_are_refused(tmp_path):
+    for name, message in [("a.model", "not a SentencePiece"), ("a.txt", r"has no \[PAD\]")]:
+        (tmp_path / name).write_text("just words\n")
+        with pytest.raises(InputError, match=message):
+            load_tokenizer(tmp_path / name)
+
+
+def test_boundaries_of_mixed_text():
+    text = "今天用iPhone13拍照。Dr. Smith's cat sat. It left."
+    assert boundaries.split_sentences(text) == [
+        "今天用iPhone13拍照。",
+        "Dr. Smith's cat sat.",
+        "It left.",
+    ]
+    assert boundaries.word_starts(text).nonzero()[0].tolist()[:6] == [0, 2, 3, 11, 13, 14]

@@ -1,0 +1,107 @@
+"""Real processes that talk over loopback."""
+
+import json
+import shutil
+import signal
+import socket
+
+import numpy as np
+import pytest
+from toy_runs import Process, flags, metrics, run, weights
+
+from pert_jax import storage
+from pert_jax.training.checkpoints import saved_steps
+
+
+def start_hosts(folder, *commands):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    cluster = {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": str(len(commands))}
+    return [
+        Process(folder / f"host-{index}.log", *command, **cluster, JAX_PROCESS_ID=str(index))
+        for index, command in enumerate(commands)
+    ]
+
+
+def assert_same_run(folder, reference):
+    for ours, theirs in zip(metrics(folder), metrics(reference), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4)
+    np.testing.assert_allclose(weights(folder), weights(reference), atol=2e-4)
+
+
+def test_two_hosts_equal_one_and_resume_on_one_and_four(toy, tmp_path):
+    two = tmp_path / "two"
+    leader, other = start_hosts(tmp_path, *[toy.train(two, train__fsdp=True)] * 2)
+    assert "on 2 hosts" in leader.expect()
+    assert other.expect() == ""
+    assert_same_run(two, toy.run)
+
+    shutil.rmtree(two / "checkpoints/20")
+    one, four = (shutil.copytree(two, tmp_path / name) for name in ("one", "four"))
+    run(*toy.train(one))
+    outputs = [host.expect() for host in start_hosts(tmp_path, *[toy.train(four)] * 4)]
+    assert "Resuming from step 14" in outputs[0]
+    assert_same_run(one, toy.run)
+    assert_same_run(four, toy.run)
+
+
+def test_sigterm_to_one_stops_both_and_a_dead_peer_ends_the_other(toy, tmp_path):
+    folder = tmp_path / "run"
+    endless = toy.train(folder, train__steps=10**6, train__checkpoint_every=10**6)
+    hosts = start_hosts(tmp_path, endless, endless)
+    hosts[0].wait_until(lambda: metrics(folder))
+    hosts[1].process.send_signal(signal.SIGTERM)
+    outputs = [host.expect(75) for host in hosts]
+    (step,) = saved_steps(storage.path(folder / "checkpoints"))
+    assert all(f"Saved step {step:,}:" in output for output in outputs)
+
+    hosts = start_hosts(tmp_path, endless, endless)
+    hosts[0].wait_until(lambda: any(row["step"] > step for row in metrics(folder)))
+    hosts[1].process.kill()
+    try:
+        assert hosts[0].process.wait(120) != 0
+    finally:
+        hosts[0].process.kill()
+    assert saved_steps(storage.path(folder / "checkpoints")) == [step]
+
+
+def test_fine_tuning_on_two_hosts_with_uneven_last_batches(toy, tmp_path):
+    lines = toy.corpus.read_text(encoding="utf-8").split("\n")
+    records = [json.dumps({"text": line, "label": line.isascii()}) for line in lines if line]
+    (tmp_path / "train.jsonl").write_text("\n".join(records[:21]))
+    (tmp_path / "dev.jsonl").write_text("\n".join(records[30:47]))
+    keys = flags(
+        init_from=toy.run,
+        data__train=tmp_path / "train.jsonl",
+        data__eval=tmp_path / "dev.jsonl",
+        train__batch_size=8,
+        train__epochs=2,
+        train__log_every=1,
+        model__dropout=0,
+    )
+    one, two = tmp_path / "one", tmp_path / "two"
+    hosts = start_hosts(
+        tmp_path, *[["finetune", "--config=classify", f"--workdir={two}", *keys]] * 2
+    )
+    run("finetune", "--config=classify", f"--workdir={one}", *keys)
+    assert [bool(host.expect()) for host in hosts] == [True, False]
+    assert_same_run(two, one)
+    ours, theirs = (
+        [
+            json.loads(line)["score"]
+            for line in (each / "predictions.jsonl").read_text().splitlines()
+        ]
+        for each in (two, one)
+    )
+    assert len(ours) == 17 and ours == pytest.approx(theirs, abs=1e-5)
+
+
+def test_storage_that_is_not_shared_stops_every_host(toy, tmp_path):
+    for host in start_hosts(tmp_path, toy.train(tmp_path / "a"), toy.train(tmp_path / "b")):
+        assert "Host 1 cannot see what host 0 writes" in host.expect(2)
+
+
+def test_a_batch_that_does_not_divide_names_ones_that_do(toy, tmp_path):
+    job = Process(tmp_path / "log", *toy.train(tmp_path / "run"), JAX_NUM_CPU_DEVICES="3")
+    assert "3 devices cannot share evenly. Use 6 or 9." in job.expect(2)

@@ -1,0 +1,194 @@
+"""A run on one host: what it writes, what it refuses, and what it survives."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from toy_runs import Process, corpus_text, flags, metrics, run, weights, write_vocabulary
+
+from pert_jax import locks, storage
+from pert_jax.errors import InputError, Interrupted, PertError
+from pert_jax.training import hardware, loop
+from pert_jax.training.checkpoints import saved_steps
+
+
+def steps_in(folder):
+    return saved_steps(storage.path(folder / "checkpoints"))
+
+
+def before_each_step(monkeypatch, action):
+    """`action(step, state)` may return another state for that step."""
+    dispatch = loop._Loop._dispatch
+    monkeypatch.setattr(
+        loop._Loop,
+        "_dispatch",
+        lambda self, state, *rest: dispatch(self, action(self.step + 1, state) or state, *rest),
+    )
+
+
+def test_a_run_folder_holds_what_is_promised(toy):
+    rows = [json.loads(line) for line in (toy.run / "metrics.jsonl").read_text().splitlines()]
+    assert [row["step"] for row in rows] == list(range(2, 21, 2))
+    assert {"train/loss", "tokens_per_second", "eval/loss"} <= set(rows[-1])
+    assert {"eval/moved_accuracy", "eval/kept_accuracy"} <= set(rows[-1])
+    assert steps_in(toy.run) == [7, 14, 20]
+    events = EventAccumulator(str(toy.run / "tensorboard")).Reload().Scalars("train/loss")
+    assert [each.value for each in events] == pytest.approx([row["train/loss"] for row in rows])
+
+
+def test_a_model_learns_word_order(toy, tmp_path):
+    (tmp_path / "text.txt").write_text(corpus_text(1000), encoding="utf-8")
+    changes = {"train__steps": 400, "train__learning_rate": 0.01, "train__checkpoint_every": 400}
+    changes |= {"train__eval_every": 400, "data__source": tmp_path / "text.txt"}
+    run(*toy.train(tmp_path / "run", **changes, model__dropout=0, train__batch_size=32))
+    last = metrics(tmp_path / "run")[-1]
+    assert last["eval/moved_accuracy"] > 0.35 > 5 * last["eval/chance_accuracy"]
+
+
+def test_killed_again_and_again_it_ends_bit_identical(toy, tmp_path):
+    folder = tmp_path / "run"
+
+    def is_saving_step_14():
+        return any((folder / "checkpoints").glob("14*"))
+
+    killed = Process(tmp_path / "log", *toy.train(folder))
+    killed.wait_until(is_saving_step_14)
+    killed.process.kill()
+    killed.expect(-signal.SIGKILL)
+    assert steps_in(folder) == [7]
+    with open(folder / "metrics.jsonl", "a") as file:
+        file.write('{"step": 1')  # As a kill in the middle of a line leaves it
+    output = Process(tmp_path / "log", *toy.train(folder)).expect()
+    assert "Resuming from step 7" in output and "restored:" in output
+    assert "tensorflow" not in output.lower() and "warning" not in output.lower()
+    assert float(output.partition(" epochs")[0].rpartition(" ")[2]) > 2
+    assert metrics(folder) == metrics(toy.run)
+    assert np.array_equal(weights(folder), weights(toy.run))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_the_same_command_continues(toy, tmp_path, monkeypatch, number):
+    with monkeypatch.context() as patch, pytest.raises(Interrupted, match="Saved step") as raised:
+        before_each_step(patch, lambda step, _: os.kill(os.getpid(), number) if step == 8 else None)
+        run(*toy.train(tmp_path))
+    assert raised.value.exit_code == 75 and 8 <= steps_in(tmp_path)[-1] <= 10
+    run(*toy.train(tmp_path))
+    assert metrics(tmp_path) == metrics(toy.run)
+    assert np.array_equal(weights(tmp_path), weights(toy.run))
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(toy, tmp_path):
+    # A limit on file size fails writes as a full disk does, and needs no privileges.
+    script = """
+import resource, signal, sys
+from pert_jax.__main__ import main
+from pert_jax.training.checkpoints import Checkpoints
+save = Checkpoints.save
+def save_on_a_full_disk(self, step, *rest):
+    if step == 14:
+        self.wait()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+    save(self, step, *rest)
+Checkpoints.save = save_on_a_full_disk
+main()
+"""
+    folder = tmp_path / "run"
+    arguments = toy.train(folder, train__keep_checkpoints=1)
+    output = Process(tmp_path / "log", *arguments, python=("-c", script)).expect(1)
+    assert "Could not write a checkpoint" in output and "Traceback" not in output
+    assert os.strerror(errno.EFBIG) in output
+    assert steps_in(folder) == [7]
+    run(*arguments)
+    assert steps_in(folder) == [20]
+    assert np.array_equal(weights(folder), weights(toy.run))
+
+
+def poison(state):
+    head = state.params["head"] | {"position_bias": state.params["head"]["position_bias"] * jnp.nan}
+    return state._replace(params=state.params | {"head": head})
+
+
+def test_one_non_finite_step_is_skipped(toy, tmp_path, monkeypatch, capsys):
+    saved = {}
+
+    def spoil_step_five(step, state):
+        if step == 5:
+            saved["bias"] = state.params["head"]["position_bias"]
+            saved["kernel"] = np.array(state.params["head"]["dense"]["kernel"])
+            return poison(state)
+        if step == 6:
+            assert np.array_equal(state.params["head"]["dense"]["kernel"], saved["kernel"])
+            state.params["head"]["position_bias"] = saved["bias"]
+        return None
+
+    before_each_step(monkeypatch, spoil_step_five)
+    run(*toy.train(tmp_path))
+    assert "Step 5 has a non-finite loss" in capsys.readouterr().err
+    assert np.isfinite(weights(tmp_path)).all() and metrics(tmp_path)[-1]["step"] == 20
+
+
+def test_divergence_stops_and_keeps_the_last_good_checkpoint(toy, tmp_path, monkeypatch):
+    before_each_step(monkeypatch, lambda step, state: poison(state) if step == 9 else None)
+    with pytest.raises(PertError, match="diverged"):
+        run(*toy.train(tmp_path, train__keep_checkpoints=1))
+    assert steps_in(tmp_path) == [7]
+    assert np.array_equal(weights(tmp_path), weights(toy.run, 7))
+
+
+def test_a_run_folder_refuses_another_run(toy, tmp_path):
+    folder = shutil.copytree(toy.run, tmp_path / "run")
+    (tmp_path / "other.txt").write_text(corpus_text(seed=1), encoding="utf-8")
+    for change, message in [
+        ({"model__hidden": 64}, r"model.hidden \(32, now 64\)"),
+        ({"seed": 1}, r"seed \(0, now 1\)"),
+        ({"data__tokenizer": write_vocabulary(tmp_path / "v.txt", True)}, "another tokenizer"),
+        ({"data__source": tmp_path / "other.txt"}, "another corpus"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            run(*toy.train(folder, **change))
+    with locks.exclusive(storage.path(folder)), pytest.raises(InputError, match="Another process"):
+        run(*toy.train(folder))
+    assert metrics(folder) == metrics(toy.run) and steps_in(folder) == [7, 14, 20]
+
+
+def test_a_tpu_that_is_not_there_stops_the_job(toy, tmp_path):
+    output = Process(tmp_path / "log", *toy.train(tmp_path / "run", train__platform="tpu")).expect(
+        2
+    )
+    assert output.count("\n") == 1 and "JAX found only the CPU" in output
+    assert not (tmp_path / "run").exists()
+
+
+def test_utilisation_profile_and_retention(toy, tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "peak_flops", lambda _: 1e12)
+    changes = {"train__keep_checkpoints": 1, "train__keep_every": 8}
+    run(*toy.train(tmp_path, **changes, train__profile_steps="(3, 4)"))
+    assert steps_in(tmp_path) == [8, 16, 20]
+    assert list((tmp_path / "tensorboard").rglob("*.xplane.pb"))
+    row = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
+    flops_a_token = 6 * (12 * 32**2 + 2 * 32 * 32)
+    assert 1 <= row["mfu"] / (row["tokens_per_second"] * flops_a_token / 1e12) < 1.4  # Padding
+
+
+def test_a_corpus_smaller_than_a_batch_is_announced(toy, tmp_path, capsys):
+    (tmp_path / "one.txt").write_text("The old cat sees my house.")
+    run(*toy.train(tmp_path / "run", data__source=tmp_path / "one.txt", data__tokenizer=""))
+    said = capsys.readouterr().err
+    assert "too small for 4,096 pieces" in said and "smaller than one batch" in said
+    assert steps_in(tmp_path / "run")[-1] == 20
+
+
+def test_with_no_source_it_is_a_trial_that_leaves_nothing(toy, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    small = flags(model__layers=1, model__hidden=24, data__tokenizer=toy.vocabulary)
+    run("train", "--config=base", *small)
+    said = capsys.readouterr().err
+    for part in ("TRIAL RUN", "tokens/s", "2,000,000 steps of 416 x 512", "--config.data.source="):
+        assert part in said
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,72 @@
+"""However a step is split, it is the same step."""
+
+import jax
+import numpy as np
+import pytest
+from small_models import assert_same_steps, random_params, take_steps, trainer, uneven_batch
+from toy_runs import Process
+
+from pert_jax.settings import TrainSettings
+from pert_jax.training.hardware import peak_flops
+from pert_jax.training.mesh import put_rows
+from pert_jax.training.optimizer import learning_rate_schedule, make_optimizer
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return trainer()
+
+
+def test_accumulation_and_remat_give_the_full_batchs_gradient(plain):
+    split = trainer(microbatch_size=3, remat=True)
+    assert split.passes(16, 32) == 6
+    assert_same_steps(take_steps(split, uneven_batch()), take_steps(plain, uneven_batch()))
+
+
+def test_eight_devices_equal_one_with_and_without_fsdp(tmp_path):
+    script = """
+from small_models import *
+expected = take_steps(trainer(), uneven_batch())
+for fsdp in (False, True):
+    found = take_steps(trainer(8, fsdp=fsdp, microbatch_size=1 if fsdp else 2), uneven_batch())
+    assert_same_steps(found, expected)
+    table = found[1].params["encoder"]["token_table"]["embedding"]
+    assert table.addressable_shards[7].data.shape == (75 if fsdp else 600, 32)
+"""
+    Process(tmp_path / "log", python=("-c", script), JAX_NUM_CPU_DEVICES="8").expect()
+
+
+def test_the_step_compiles_once_donates_its_state_and_redraws_dropout(plain):
+    state, batch = plain.initial_state(random_params()), put_rows(uneven_batch(), plain.mesh)
+    losses = []
+    for step in (0, 0, 1):
+        state = plain.initial_state(random_params())
+        state = state._replace(step=state.step + step)
+        after, outcome = plain.step(state, batch)
+        losses.append(outcome.totals["loss"][0])
+        assert all(x.is_deleted() for x in jax.tree.leaves(state.params))
+    plain.step(after, batch)
+    assert losses[0] == losses[1] != losses[2]
+    assert plain.step._cache_size() == 1
+
+
+def test_the_schedule_warms_up_in_proportion_and_decays():
+    schedule = learning_rate_schedule(TrainSettings(learning_rate=1, warmup=0.1), 100)
+    rates = [schedule(step) for step in (0, 4, 9, 55, 99)]
+    np.testing.assert_allclose(rates, [0.1, 0.5, 1, 0.5, 1 / 90], rtol=1e-5)
+    assert learning_rate_schedule(TrainSettings(learning_rate=1), 1)(0) == 1
+
+
+def test_biases_and_norms_are_not_decayed():
+    params = random_params()["head"]
+    optimizer = make_optimizer(TrainSettings(learning_rate=1), 1)
+    updates, _ = optimizer.update(
+        jax.tree.map(np.zeros_like, params), optimizer.init(params), params
+    )
+    np.testing.assert_allclose(updates["dense"].pop("kernel"), -0.01 * params["dense"]["kernel"])
+    assert not any(x.any() for x in jax.tree.leaves(updates))
+
+
+def test_device_kinds_are_matched_whole():
+    kinds = ("TPU v5", "TPU v5 lite", "NVIDIA H100 80GB HBM3", "cpu")
+    assert [peak_flops(kind) for kind in kinds] == [459e12, 197e12, 989e12, None]
