@@ -135,10 +135,10 @@ def test_any_number_of_examples_gets_its_own_predictions_in_order(finetuned):
 
 
 def test_an_epoch_holds_each_feature_once_packed_and_resumes_anywhere():
-    features = [Feature(i, *[np.full(3 + i % 30, i + 1)] * 3) for i in range(100)]
+    features = [Feature(i, *[np.full(3 + i % 9 if i else 40, i + 1)] * 3) for i in range(100)]
     stream = batches.training_batches(lambda _: features, 32, 0, make_mesh(), 0)
     steps = [next(stream)["input_ids"] for _ in range(9)]
-    assert len({step.shape for step in steps}) == 1 and np.mean(steps[0] > 0) > 0.75
+    assert len({step.shape for step in steps}) == 1 and steps[0].size < 32 * 40 / 4
     for epoch in (steps[:4], steps[4:8]):
         assert np.bincount(np.ravel(epoch))[1:].tolist() == [len(f.input_ids) for f in features]
     resumed = batches.training_batches(lambda _: features, 32, 0, make_mesh(), 6)

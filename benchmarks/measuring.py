@@ -1,0 +1,69 @@
+"""What the benchmarks share: where their files are, their rows, and fair timing."""
+
+import dataclasses
+import json
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pert_jax import config
+from pert_jax.settings import PretrainSettings
+
+VOCABULARIES = {"en": "bert-base-uncased", "zh": "bert-base-chinese"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Folders:
+    data: Path  # Public data, laid out as docs/performance.md says
+    work: Path  # Training runs stay here, so that a benchmark resumes
+
+    def corpus(self, language: str) -> Path:
+        return self.data / "corpus" / language
+
+    def vocabulary(self, language: str) -> Path:
+        return self.data / "vocab" / VOCABULARIES[language] / "vocab.txt"
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    measure: str
+    unit: str
+    ours: float
+    peer: float
+    higher_is_better: bool = False
+    details: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def ratio(self) -> float:
+        """Above 1 when ours is the better."""
+        return self.ours / self.peer if self.higher_is_better else self.peer / self.ours
+
+
+def overrides(keys: Mapping[str, Any]) -> list[str]:
+    return [f"--config.{name}={value}" for name, value in keys.items()]
+
+
+def pretraining(name: str, keys: Mapping[str, Any]) -> PretrainSettings:
+    return config.load(PretrainSettings, name, overrides(keys))
+
+
+def alternate(rounds: int, *contenders: Callable[[], object]) -> list[float]:
+    """Each one's median seconds. They take turns, so that a noisy machine slows all alike."""
+    seconds: list[list[float]] = [[] for _ in contenders]
+    for _ in range(rounds + 1):
+        for times, contender in zip(seconds, contenders, strict=True):
+            started = time.perf_counter()
+            contender()
+            times.append(time.perf_counter() - started)
+    return [statistics.median(times[1:]) for times in seconds]  # The first round warms up.
+
+
+def remembered(file: Path, work: Callable[[], Any]) -> Any:
+    """For a score, which does not depend on when it was taken. Never for a time."""
+    if not file.exists():
+        value = work()
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(value))
+    return json.loads(file.read_text())
