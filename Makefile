@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+# Modules are compiled once, when first imported, and not all at installation or at every start.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lock
 

@@ -19,7 +19,7 @@ def made_up_batch(settings: PretrainSettings, vocab_size: int) -> dict[str, np.n
     highs = {"input_ids": vocab_size, "positions": length, "targets": length}
     for number, (name, high) in enumerate(highs.items()):
         batch[name][:] = np.random.default_rng(number).integers(high, size=batch[name].shape)
-    batch["segment_ids"][:], batch["is_target"][:] = 1, True
+    batch["segment_ids"][:], batch["is_target"][:], batch["is_selected"][:] = 1, True, True
     batch["position_ids"][:] = np.arange(length)
     return batch
 

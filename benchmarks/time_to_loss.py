@@ -21,7 +21,7 @@ from pert_jax.workflows import corpora
 from pert_jax.workflows.pretraining import pretrain
 
 _PAPER = {"model.init": "bert", "model.dropout": 0.1}
-_PAPER_STEPS = 3000
+_PAPER_STEPS = 2400
 _SIZES: dict[str, dict[str, Any]] = {
     "tiny": {},
     "mini": {"data.vocab_size": 4096, "train.batch_size": 8, "train.warmup": 0.05},
@@ -83,7 +83,7 @@ def compare(case: Case) -> Row:
     paper_rate = case.best_rate("paper", _PAPER_STEPS)
     paper_losses = case.losses("paper", _PAPER_STEPS, paper_rate)
     goal, rate = statistics.mean(paper_losses), case.best_rate("fast", _PAPER_STEPS // 8)
-    lengths = (round(_PAPER_STEPS / math.sqrt(2) ** power) for power in range(8, -1, -1))
+    lengths = (round(_PAPER_STEPS / math.sqrt(2) ** power) for power in range(10, -1, -1))
     steps = next(
         steps
         for steps in lengths

@@ -56,7 +56,7 @@ def run(main: Main, argv: Sequence[str] | None = None) -> NoReturn:
     except KeyboardInterrupt:
         _fail(Interrupted.exit_code, "Interrupted. Run the same command to continue.")
     except BrokenPipeError:  # As after `| head`
-        os._exit(0)
+        os._exit(128 + signal.SIGPIPE)
     except OSError as error:
         is_mistake = isinstance(error, PermissionError | FileNotFoundError | NotADirectoryError)
         advice = "Check the path, its permissions and the free space, and run the command again."

@@ -86,7 +86,7 @@ class SelectionSettings:
         return length * round(self.rate * 10_000) // 10_000
 
     def slots(self, seq_len: int) -> int:
-        """The most tokens that a row can have selected."""
+        """The most tokens of a row that are predicted."""
         return max(self.budget(seq_len), 1)
 
     @property
@@ -100,6 +100,26 @@ class SelectionSettings:
 class PerlmSettings(SelectionSettings):
     keep: float = key(0.1, high=0.99)
     scope: str = key("example", one_of=("example", "sentence", "span", "word"))
+    predict: str = key("position", one_of=("position", "token", "both"))
+    predict_at: str = key("selected", one_of=("selected", "all"))
+    candidates: str = key("all", one_of=("all", "selected"))  # The tokens that can be pointed at
+
+    def slots(self, seq_len: int) -> int:
+        return seq_len if self.predict_at == "all" else super().slots(seq_len)
+
+    @property
+    def problem(self) -> str | None:
+        if self.candidates == "selected" and self.predict_at == "all":
+            return (
+                "With perlm.predict_at=all, a token that is not selected must point at itself, "
+                "which perlm.candidates=selected forbids. Leave one of the two out."
+            )
+        return super().problem
+
+
+@dataclasses.dataclass(frozen=True)
+class MlmSettings(SelectionSettings):
+    selection: str = key("ngram", one_of=("token", "word", "ngram"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,6 +128,7 @@ class TrainSettings:
     epochs: float = 0.0
     batch_size: int = key(32, low=1, high=1 << 20)  # Over all devices
     microbatch_size: int = key(32, low=1)  # The most rows that a device takes in one pass
+    optimizer: str = key("adamw", one_of=("adamw", "muon"))
     learning_rate: float = 1e-4
     warmup: float = key(0.1, high=1)  # A fraction of the steps
     weight_decay: float = 0.01
@@ -137,9 +158,10 @@ class TrainSettings:
 class PretrainSettings:
     seed: int = key(0, high=2**31 - 1)
     init_from: str = ""
-    objective: str = key("perlm", one_of=("perlm",))
+    objective: str = key("perlm", one_of=("perlm", "mlm"))
     eval_rows: int = key(1024, low=1)
     data: CorpusSettings = CorpusSettings()
     model: ModelSettings = ModelSettings()
     perlm: PerlmSettings = PerlmSettings()
+    mlm: MlmSettings = MlmSettings()
     train: TrainSettings = TrainSettings()

@@ -24,7 +24,7 @@ def main(argv: Sequence[str]) -> None:
         parser.error("give --config or --workdir")
 
     from pert_jax import config, storage
-    from pert_jax.tasks import perlm_examples
+    from pert_jax.tasks import pretraining_examples
     from pert_jax.workflows import showing
 
     run = storage.path(arguments.workdir) if arguments.workdir else None
@@ -37,7 +37,7 @@ def main(argv: Sequence[str]) -> None:
         for example in examples:
             print(json.dumps(example.as_json()))
     else:
-        print(perlm_examples.render(examples, tokenizer, sys.stdout))
+        print(pretraining_examples.render(examples, tokenizer, sys.stdout))
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ def collate(rows, length, slots=8):
             )
             batch["is_target"][chosen] = True
             start, slot = start + len(ids), slot + len(targets)
-    return batch
+    return batch | {"original_ids": batch["input_ids"], "is_selected": batch["segment_ids"] > 0}
 
 
 def uneven_batch(rows=16):

@@ -6,8 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 import numpy as np
 
 from pert_jax.data.rows import Rows
-from pert_jax.data.selection import Layout, Tensor, tf
-from pert_jax.data.shuffling import Noise
+from pert_jax.data.selection import Layout, Noise, Tensor, tf
 
 Batch = dict[str, np.ndarray]
 Corruption = Callable[[Layout, Noise], dict[str, Tensor]]
@@ -68,6 +67,8 @@ def _corrupted(
     signature = (tf.TensorSpec([], tf.int64), tf.TensorSpec(shape, tf.int32))
     options = tf.data.Options()
     options.threading.max_intra_op_parallelism = 1  # Batches in parallel, not each small op
+    # The parallel map works ahead by itself. A prefetch stage would warn at every slow step.
+    options.experimental_optimization.inject_prefetch = False
     dataset = (
         tf.data.Dataset.from_generator(read, output_signature=signature)
         .map(
@@ -75,7 +76,6 @@ def _corrupted(
             num_parallel_calls=_BATCHES_AHEAD,
             deterministic=True,
         )
-        .prefetch(_BATCHES_AHEAD)
         .with_options(options)
     )
     yield from dataset.as_numpy_iterator()

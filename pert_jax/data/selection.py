@@ -5,7 +5,7 @@ budget is spent, and the last one loses the words that would overspend it.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from pert_jax.settings import SelectionSettings
 
 tf = import_tensorflow()
 Tensor = Any
+Noise = Callable[[int, int], Tensor]  # (draws, length) -> [rows, draws, length], fresh each call
 _RANDOM_BITS = 18  # Of a sort key; the 13 above them hold a group, one for each token at most
 
 

@@ -1,21 +1,17 @@
 """PerLM's corruption: shuffle the selected tokens, and record where each one went."""
 
-from collections.abc import Callable
-
 from pert_jax.data import selection
-from pert_jax.data.selection import Layout, Tensor, tf
-from pert_jax.settings import PerlmSettings
-
-Noise = Callable[[int, int], Tensor]  # (draws, length) -> [rows, draws, length], fresh each call
+from pert_jax.data.selection import Layout, Noise, Tensor, tf
+from pert_jax.settings import PerlmSettings, SelectionSettings
 
 
 def shuffle(layout: Layout, noise: Noise, settings: PerlmSettings) -> dict[str, Tensor]:
-    """`input_ids` [rows, length], and `positions`, `targets` and `is_target` [rows, slots].
+    """`input_ids`, `is_selected` [rows, length]; `positions`, `targets`, `is_target` [rows, slots].
 
     Positions and targets are columns of the row.
     """
     length = layout.ids.shape[1]
-    slots = settings.slots(length)
+    slots = SelectionSettings.slots(settings, length)
     is_selected, starts_span = selection.select(layout, noise(2, length), settings)
     positions, is_target = selection.compact(is_selected, slots)
     starts_scope = {
@@ -32,8 +28,14 @@ def shuffle(layout: Layout, noise: Noise, settings: PerlmSettings) -> dict[str, 
     moves = is_target & (keep_noise >= settings.keep)
     destinations = _random_cycles(tf.gather(scopes, positions, batch_dims=1), moves, order_noise)
     targets = tf.gather(positions, destinations, batch_dims=1)
+    input_ids = move_tokens(layout.ids, positions, targets, is_target)
+    if settings.predict_at == "all":
+        every = tf.broadcast_to(tf.range(length), tf.shape(input_ids))
+        targets = move_tokens(every, targets, positions, is_target)
+        positions, is_target = every, layout.is_text
     return {
-        "input_ids": move_tokens(layout.ids, positions, targets, is_target),
+        "input_ids": input_ids,
+        "is_selected": is_selected,
         "positions": positions,
         "targets": targets,
         "is_target": is_target,

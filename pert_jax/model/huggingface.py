@@ -19,6 +19,7 @@ _CLASSES = {
     "ner": "BertForTokenClassification",
     "word_order": "BertForTokenClassification",
     "qa": "BertForQuestionAnswering",
+    "mlm": "BertForMaskedLM",
 }
 _CONFIG_KEYS = {  # Ours: theirs, and their default
     "vocab_size": ("vocab_size", 30522),
@@ -91,7 +92,8 @@ def from_config(config: Mapping[str, Any], name: str) -> ModelSpec:
             )
     size = Architecture(**{ours: config.get(*theirs) for ours, theirs in _CONFIG_KEYS.items()})
     classes = config.get("architectures") or []
-    task = next((task for task, cls in _CLASSES.items() if cls in classes), "")
+    # A published masked-token head may be untrained, as PERT's is, so it is read only on request.
+    task = next((task for task, cls in _CLASSES.items() if cls in classes and task != "mlm"), "")
     names = config.get("id2label") or {
         str(index): f"LABEL_{index}" for index in range(config.get("num_labels", 2))
     }
@@ -106,10 +108,10 @@ def from_config(config: Mapping[str, Any], name: str) -> ModelSpec:
 
 
 def to_tensors(params: Params, task: str) -> dict[str, np.ndarray]:
-    """What the task's transformers class expects, and any pointer head under POINTER_PREFIX."""
+    """What the task's transformers class expects, and PerLM's heads under POINTER_PREFIX."""
     tensors = {}
     for path, weight in traverse_util.flatten_dict(params).items():
-        if path[1] == "pooler" and task in _CLASSES and task != "classify":
+        if path[1] == "pooler" and task in ("ner", "word_order", "qa"):
             continue  # These classes have none, and would warn of one.
         prefix = "bert." if path[0] == "encoder" and task in _CLASSES else ""
         tensors[prefix + _name(path, task)] = _transposed(path, weight)
@@ -138,7 +140,9 @@ def from_tensors(tensors: Mapping[str, np.ndarray], spec: ModelSpec, source: str
 
 def _name(path: tuple[str, ...], task: str) -> str:
     name = ".".join(_MODULES.get(part, part) for part in path[1:])
-    if path[0] == "head" and task == "perlm":
+    if path[0] == "vocabulary_head":
+        name = "cls.predictions." + (name if name == "bias" else f"transform.{name}")
+    if path[0] != "encoder" and task == "perlm":
         return POINTER_PREFIX + name
     return name.replace("classifier", "qa_outputs") if task == "qa" else name
 

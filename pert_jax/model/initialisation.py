@@ -17,10 +17,11 @@ _ATTENTION_GAIN = 0.8
 
 def initial_params(spec: ModelSpec, seed: int, init: str, given: Params | None = None) -> Params:
     """BERT's initialisation for every weight that `given` lacks."""
-    weights = traverse_util.flatten_dict(given or {}, sep="/")
-    for name, shape in traverse_util.flatten_dict(abstract_model(spec)[1], sep="/").items():
-        if name not in weights:
-            weights[name] = _draw(name, shape.shape, seed)
+    known = traverse_util.flatten_dict(given or {}, sep="/")
+    weights = {
+        name: known[name] if name in known else _draw(name, shape.shape, seed)
+        for name, shape in traverse_util.flatten_dict(abstract_model(spec)[1], sep="/").items()
+    }
     params = traverse_util.unflatten_dict(weights, sep="/")
     if init == "neighbour" and not given:
         _attend_to_neighbours(params["encoder"], spec)

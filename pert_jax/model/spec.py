@@ -51,6 +51,12 @@ class ModelSpec:
     labels: tuple[str, ...] = ()
     options: dict[str, Any] = dataclasses.field(default_factory=dict)  # The task's
 
+    @property
+    def predicts(self) -> tuple[str, ...]:
+        """What a pretraining objective predicts: "position", "token" or both."""
+        what = {"perlm": self.options.get("predict", "position"), "mlm": "token"}.get(self.task)
+        return ("position", "token") if what == "both" else (what,) if what else ()
+
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "ModelSpec":
         architecture = Architecture(**fields["architecture"])

@@ -1,4 +1,4 @@
-"""The fine-tuning losses, on packed rows. Shapes: b rows, n and m tokens, c outputs."""
+"""Losses on packed rows. Shapes: b rows, n and m tokens, c outputs."""
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,24 @@ from pert_jax.tasks.task import IGNORED
 from pert_jax.training.step import Totals
 
 
+def total(values: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jnp.sum(values, where=counts, dtype=jnp.float32), counts.sum()
+
+
+def cross_entropy(logits: jax.Array, answers: jax.Array) -> jax.Array:
+    # One-hot, because a TPU is slow to gather and to scatter.
+    return optax.softmax_cross_entropy(logits, jax.nn.one_hot(answers, logits.shape[-1]))
+
+
+def at_slots(batch: Batch, name: str) -> jax.Array:
+    """[rows, slots] the values of a [rows, tokens] array at the predicted positions."""
+    return jnp.take_along_axis(batch[name], batch["positions"], axis=1)
+
+
 def label_loss(logits_bnc: jax.Array, batch: Batch) -> Totals:
     """For tags, and for an example's label at its [CLS]."""
     counts_bn = (batch["targets"] != IGNORED) & (batch["segment_ids"] > 0)
-    labels_bnc = jax.nn.one_hot(batch["targets"], logits_bnc.shape[-1])
-    losses_bn = optax.softmax_cross_entropy(logits_bnc, labels_bnc)
-    return {"loss": (jnp.sum(losses_bn, where=counts_bn), counts_bn.sum())}
+    return {"loss": total(cross_entropy(logits_bnc, batch["targets"]), counts_bn)}
 
 
 def span_loss(logits_bn2: jax.Array, batch: Batch) -> Totals:
@@ -26,4 +38,4 @@ def span_loss(logits_bn2: jax.Array, batch: Batch) -> Totals:
     rivals_b2nm = jnp.where(is_together_b1nm, logits_b2n[:, :, None, :], MASKED)
     losses_b2n = jax.nn.logsumexp(rivals_b2nm, axis=-1) - logits_b2n
     counts_b2n = (targets_b2n > 0) & (segments_bn[:, None, :] > 0)
-    return {"loss": (jnp.sum(losses_b2n, where=counts_b2n), counts_b2n.sum())}
+    return {"loss": total(losses_b2n, counts_b2n)}

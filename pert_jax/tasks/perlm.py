@@ -1,30 +1,29 @@
 """PerLM's loss and scores. Shapes: b rows, k selected slots, n tokens."""
 
-import jax
 import jax.numpy as jnp
-import optax
 
-from pert_jax.model.heads import Batch
+from pert_jax.model.encoder import MASKED
+from pert_jax.model.heads import Batch, Logits
+from pert_jax.tasks.losses import at_slots, cross_entropy, total
 from pert_jax.training.step import Totals
 
 
-def loss(logits_bkn: jax.Array, batch: Batch) -> Totals:
-    """Moved and kept accuracy stand apart, because pointing every slot at itself earns the kept."""
-    targets_bk, is_target_bk = batch["targets"], batch["is_target"]
-    is_moved_bk = is_target_bk & (targets_bk != batch["positions"])
-    is_right_bk = logits_bkn.argmax(-1) == targets_bk
-    owners_bk = jnp.take_along_axis(batch["segment_ids"], batch["positions"], axis=1)
-    choices_bk = (owners_bk[:, :, None] == batch["segment_ids"][:, None, :]).sum(-1)
+def loss(logits: Logits, batch: Batch) -> Totals:
+    """Moved and kept accuracy stand apart, because pointing every slot at itself earns the kept.
 
-    def total(values_bk: jax.Array, counts_bk: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return jnp.sum(values_bk, where=counts_bk, dtype=jnp.float32), counts_bk.sum()
-
-    losses_bk = optax.softmax_cross_entropy(
-        logits_bkn, jax.nn.one_hot(targets_bk, logits_bkn.shape[-1])
-    )
+    They are the pointer's if there is one. With two heads, the loss is the sum of theirs.
+    """
+    answers = {"position": batch["targets"], "token": at_slots(batch, "original_ids")}
+    losses_bk = jnp.sum(jnp.stack([cross_entropy(x, answers[k]) for k, x in logits.items()]), 0)
+    scored = "position" if "position" in logits else "token"
+    is_right_bk = logits[scored].argmax(-1) == answers[scored]
+    is_selected_bk = batch["is_target"] & at_slots(batch, "is_selected")
+    is_moved_bk = is_selected_bk & (batch["targets"] != batch["positions"])
+    choices_bk = jnp.maximum(jnp.sum(logits[scored] > MASKED, -1), 1)
     return {
-        "loss": total(losses_bk, is_target_bk),
+        "loss": total(losses_bk, batch["is_target"]),
         "moved_accuracy": total(is_right_bk, is_moved_bk),
-        "kept_accuracy": total(is_right_bk, is_target_bk & ~is_moved_bk),
+        "kept_accuracy": total(is_right_bk, is_selected_bk & ~is_moved_bk),
         "chance_accuracy": total(1 / choices_bk, is_moved_bk),
+        "chance_loss": total(jnp.log(choices_bk), batch["is_target"]),
     }

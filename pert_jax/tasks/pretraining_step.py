@@ -7,34 +7,37 @@ from jax.sharding import Mesh
 
 from pert_jax.model.spec import Architecture, ModelSpec
 from pert_jax.settings import PretrainSettings
-from pert_jax.tasks import perlm
+from pert_jax.tasks import mlm, perlm
 from pert_jax.training.mesh import by_rows
 from pert_jax.training.step import Trainer
 
-_BY_TOKEN = ("input_ids", "type_ids", "position_ids", "segment_ids")
+_BY_TOKEN = ("input_ids", "type_ids", "position_ids", "segment_ids", "original_ids", "is_selected")
 _BY_SLOT = ("positions", "targets", "is_target")
 
 
 def make_trainer(settings: PretrainSettings, size: Architecture, steps: int, mesh: Mesh) -> Trainer:
-    spec = ModelSpec(size, settings.objective, settings.data.seq_len)
-    dropout = settings.model.dropout
-    return Trainer(spec, perlm.loss, settings.train, steps, dropout, settings.seed, mesh)
+    loss, options = mlm.loss, {}
+    if settings.objective == "perlm":
+        loss = perlm.loss
+        options = {"predict": settings.perlm.predict, "candidates": settings.perlm.candidates}
+    spec = ModelSpec(size, settings.objective, settings.data.seq_len, options=options)
+    return Trainer(spec, loss, settings.train, steps, settings.model.dropout, settings.seed, mesh)
 
 
 def inputs(batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """What the step takes of the pipeline's batch."""
-    return {name: batch[name] for name in _BY_TOKEN + _BY_SLOT}
+    return {name: values for name, values in batch.items() if name in _BY_TOKEN + _BY_SLOT}
 
 
 def abstract_batch(settings: PretrainSettings, mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
     length = settings.data.seq_len
-    columns = dict.fromkeys(_BY_TOKEN, (length,))
-    columns |= dict.fromkeys(_BY_SLOT, (settings.perlm.slots(length),)) | {"stop": ()}
+    slots = getattr(settings, settings.objective).slots(length)
+    columns = dict.fromkeys(_BY_TOKEN, (length,)) | dict.fromkeys(_BY_SLOT, (slots,))
     return {
         name: jax.ShapeDtypeStruct(
             (settings.train.batch_size, *shape),
-            bool if name in ("is_target", "stop") else jnp.int32,
+            bool if name.startswith(("is_", "stop")) else jnp.int32,
             sharding=by_rows(mesh),
         )
-        for name, shape in columns.items()
+        for name, shape in (columns | {"stop": ()}).items()
     }

@@ -43,6 +43,7 @@ class Tokenizer:
             )
         self.pad_id, self.unk_id = vocabulary[PAD], vocabulary[UNK]
         self.cls_id, self.sep_id = vocabulary[CLS], vocabulary[SEP]
+        self.mask_id: int | None = vocabulary.get(MASK)
         self.size: int = max(vocabulary.values()) + 1
         self._specials = [token for token in SPECIAL_TOKENS if token in vocabulary]
         self._sentencepiece_model = sentencepiece_model

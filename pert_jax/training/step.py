@@ -10,7 +10,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from pert_jax.model.dropout import Dropout
-from pert_jax.model.heads import Batch, Params, abstract_model
+from pert_jax.model.heads import Batch, Logits, Params, abstract_model
 from pert_jax.model.spec import ModelSpec
 from pert_jax.settings import TrainSettings
 from pert_jax.training import mesh as meshes
@@ -18,7 +18,7 @@ from pert_jax.training.optimizer import make_optimizer
 
 # Each measure is a sum and its weight, so that parts add up exactly. "loss" is minimised.
 Totals = dict[str, tuple[Any, Any]]
-Loss = Callable[[jax.Array, Batch], Totals]  # From the model's logits
+Loss = Callable[[Logits, Batch], Totals]
 
 _MOST_CPU_TOKENS = 4096  # In one pass: more is no faster, and base would outgrow a laptop
 
@@ -35,6 +35,10 @@ class Outcome(NamedTuple):
     is_finite: jax.Array  # If not, the update was skipped
     tokens: jax.Array
     stop: jax.Array  # Whether any host's rows carry a request to stop
+
+
+def choices(logits: Logits) -> Any:
+    return jax.tree.map(lambda x: x.argmax(-1), logits)
 
 
 class Trainer:
@@ -56,7 +60,7 @@ class Trainer:
         automatic = "float32" if self._on_cpu else "bfloat16"
         self.dtype = automatic if settings.dtype == "auto" else settings.dtype
         self._structure, params = abstract_model(spec, jnp.dtype(self.dtype), settings.remat)
-        self._optimizer = make_optimizer(settings, steps)
+        self._optimizer = make_optimizer(settings, steps, mesh, jnp.dtype(self.dtype))
 
         shapes = jax.eval_shape(self._first_state, params)
         self._shardings = jax.tree.map(
@@ -76,6 +80,7 @@ class Trainer:
         )
         self.totals = jax.jit(self._totals, out_shardings=whole)
         self.logits = jax.jit(self._logits, out_shardings=whole)
+        self.choices = jax.jit(lambda *both: choices(self._logits(*both)), out_shardings=whole)
 
     def initial_state(self, params: Params) -> State:
         make = jax.jit(self._first_state, out_shardings=self._shardings, donate_argnums=0)
@@ -95,7 +100,7 @@ class Trainer:
     def _first_state(self, params: Params) -> State:
         return State(jnp.zeros((), jnp.int32), params, self._optimizer.init(params))
 
-    def _logits(self, params: Params, batch: Batch) -> jax.Array:
+    def _logits(self, params: Params, batch: Batch) -> Logits:
         return nnx.merge(self._structure, self._gathered(params))(batch)
 
     def _totals(self, params: Params, batch: Batch) -> Totals:

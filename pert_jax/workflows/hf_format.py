@@ -39,7 +39,7 @@ def write(model: SavedModel, folder: storage.Path) -> None:
     storage.write_json(folder / CONFIG_FILE, config | {_OUR_KEY: model.manifest("hf")})
 
 
-def read(files: ModelFiles, config: dict[str, Any]) -> SavedModel:
+def read(files: ModelFiles, config: dict[str, Any], with_mlm_head: bool) -> SavedModel:
     spec, history = huggingface.from_config(config, files.name), {"source": files.name}
     tensors = _read_weights(files)
     if _OUR_KEY in config:
@@ -56,6 +56,8 @@ def read(files: ModelFiles, config: dict[str, Any]) -> SavedModel:
         if is_current:
             spec = dataclasses.replace(ours, architecture=spec.architecture)
             history = manifest["history"]
+    if with_mlm_head and not spec.task:
+        spec = dataclasses.replace(spec, task="mlm")
 
     imported = huggingface.from_tensors(tensors, spec, files.name)
     if any("pooler" not in name or spec.task == "classify" for name in imported.absent):

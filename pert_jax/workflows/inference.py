@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 from pert_jax.errors import InputError
-from pert_jax.model.heads import Batch, abstract_model
+from pert_jax.model.heads import Batch, Logits, abstract_model
 from pert_jax.tasks import batches, catalog
 from pert_jax.tasks.options import TaskOptions
 from pert_jax.tasks.task import Feature, Prediction
@@ -24,10 +24,10 @@ class Runner:
         structure, _ = abstract_model(model.spec)
         self._apply = jax.jit(lambda params, batch: nnx.merge(structure, params)(batch))
 
-    def forward(self, batch: Batch) -> np.ndarray:
+    def forward(self, batch: Batch) -> Logits:
         # Accelerators would otherwise round float32 products to bfloat16.
         with jax.default_matmul_precision("highest"):
-            return np.asarray(self._apply(self._params, batch))
+            return jax.device_get(self._apply(self._params, batch))
 
     def outputs(self, features: Sequence[Feature]) -> list[np.ndarray]:
         return batches.outputs(features, self.forward, self._mesh, self._longest)

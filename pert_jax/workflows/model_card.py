@@ -8,14 +8,16 @@ from pert_jax.workflows.saved_model import SavedModel
 _PURPOSES = {
     "": "A BERT encoder",
     "perlm": "A PERT: a BERT encoder pretrained to restore shuffled word order",
+    "mlm": "A BERT pretrained to fill in masked tokens",
     "classify": "A BERT fine-tuned for text classification",
     "ner": "A BERT fine-tuned for named entities",
     "qa": "A BERT fine-tuned for reading comprehension",
     "word_order": "A BERT fine-tuned for word order recovery",
 }
 _SETTINGS = (
-    *("init_from", "data.source", "data.train", "data.seq_len", "perlm.rate", "perlm.scope"),
-    *("model.dropout", "train.batch_size", "train.learning_rate", "seed"),
+    *("init_from", "data.source", "data.train", "data.seq_len", "model.dropout"),
+    *("perlm.rate", "perlm.scope", "perlm.predict", "mlm.rate", "mlm.selection"),
+    *("train.optimizer", "train.batch_size", "train.learning_rate", "seed"),
 )
 
 
@@ -39,7 +41,9 @@ def model_card(model: SavedModel) -> str:
     if "source" in history:
         lines.append(f"Converted from {_code(history['source'])}, whose licence applies.")
     else:
-        values = {key: _look_up(history["settings"], key) for key in _SETTINGS}
+        unused = "perlm." if model.spec.task == "mlm" else "mlm."
+        keys = (key for key in _SETTINGS if not key.startswith(unused))
+        values = {key: _look_up(history["settings"], key) for key in keys}
         lines += ["| Setting | Value |\n|---|---|", f"| steps trained | {history['step']:,} |"]
         lines += [f"| {k} | {_code(v)} |" for k, v in values.items() if v not in (None, "")]
     if scores := history.get("scores"):

@@ -7,7 +7,8 @@ from pert_jax.workflows import hf_format, orbax_format, run_folder
 from pert_jax.workflows.saved_model import CONFIG_FILE, SavedModel
 
 
-def open_model(name: str, step: int | None = None) -> SavedModel:
+def open_model(name: str, step: int | None = None, with_mlm_head: bool = False) -> SavedModel:
+    """`with_mlm_head` also reads a published model's masked-token head."""
     files = ModelFiles(name)
     config_file = files.find(CONFIG_FILE) or files.find("bert_config.json")
     if config_file is None:
@@ -26,4 +27,4 @@ def open_model(name: str, step: int | None = None) -> SavedModel:
         raise InputError(f"{name} is not a run folder, so it has no steps. Leave the step out.")
     if config.get("format") == "orbax":
         return orbax_format.read(config_file.parent)
-    return hf_format.read(files, config)
+    return hf_format.read(files, config, with_mlm_head)

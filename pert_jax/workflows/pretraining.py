@@ -10,16 +10,16 @@ import tempfile
 from collections.abc import Generator
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
 
 from pert_jax import storage
 from pert_jax.console import duration, say
-from pert_jax.data import pipeline, shuffling
+from pert_jax.data import masking, pipeline, shuffling
 from pert_jax.data.rows import Rows
+from pert_jax.errors import InputError
 from pert_jax.model.heads import Params
 from pert_jax.settings import PretrainSettings
-from pert_jax.tasks import perlm_examples
+from pert_jax.tasks import pretraining_examples
 from pert_jax.tasks.pretraining_step import inputs, make_trainer
 from pert_jax.text.documents import BUILTIN
 from pert_jax.text.tokenizer import Tokenizer
@@ -97,8 +97,14 @@ def trial(settings: PretrainSettings) -> None:
     )
 
 
-def corruption(settings: PretrainSettings) -> pipeline.Corruption:
-    return functools.partial(shuffling.shuffle, settings=settings.perlm)
+def corruption(settings: PretrainSettings, tokenizer: Tokenizer) -> pipeline.Corruption:
+    if settings.objective == "perlm":
+        return functools.partial(shuffling.shuffle, settings=settings.perlm)
+    if tokenizer.mask_id is None:
+        raise InputError("The vocabulary has no [MASK]. Add that line, or use objective=perlm.")
+    return functools.partial(
+        masking.mask, settings=settings.mlm, mask_id=tokenizer.mask_id, vocab_size=tokenizer.size
+    )
 
 
 def _start(settings: PretrainSettings) -> Mesh:
@@ -119,7 +125,7 @@ class _Pretraining:
         mesh: Mesh,
     ) -> None:
         self.settings, self.start, self.tokenizer, self.rows = settings, start, tokenizer, rows
-        train = settings.train
+        self.corrupt, train = corruption(settings, tokenizer), settings.train
         steps = train.steps or math.ceil(train.epochs * len(rows["train"]) / train.batch_size)
         self.trainer = make_trainer(settings, start.architecture(tokenizer.size), steps, mesh)
 
@@ -146,19 +152,23 @@ class _Pretraining:
     def show_samples(self, params: Params) -> None:
         """The first held-out examples of a readable length, not the best ones."""
         batch = self._held_out[0]
-        logits = self.trainer.logits(params, put_rows(inputs(batch), self.trainer.mesh))
+        mesh = self.trainer.mesh
+        every = jax.device_get(self.trainer.choices(params, put_rows(inputs(batch), mesh)))
         if hosts.is_leader():
-            pointers = np.asarray(logits)[own_rows(len(logits), self.trainer.mesh)].argmax(-1)
-            examples = list(perlm_examples.unpack(batch, pointers))
+            own = {name: rows[own_rows(len(rows), mesh)] for name, rows in every.items()}
+            examples = list(pretraining_examples.unpack(batch, own))
             readable = (each for each in examples if len(each.input_ids) in _SAMPLE_LENGTHS)
             chosen = list(itertools.islice(readable, _SAMPLES)) or examples[:1]
-            say("\nHeld-out text. " + perlm_examples.render(chosen, self.tokenizer, sys.stderr))
+            say(
+                "\nHeld-out text. "
+                + pretraining_examples.render(chosen, self.tokenizer, sys.stderr)
+            )
 
     def _batches(self, first_step: int) -> Generator[pipeline.Batch, None, None]:
         settings, size = self.settings, self.settings.train.batch_size
         own = own_rows(size, self.trainer.mesh)
         batches = pipeline.training_batches(
-            self.rows["train"], corruption(settings), settings.seed, size, first_step, own
+            self.rows["train"], self.corrupt, settings.seed, size, first_step, own
         )
         with contextlib.closing(batches):
             yield from map(inputs, batches)
@@ -169,7 +179,7 @@ class _Pretraining:
         one_pass = mesh.size * self.trainer.microbatch_size(rows.seq_len)
         size = min(one_pass, self.settings.train.batch_size)
         return pipeline.evaluation_batches(
-            rows, corruption(self.settings), self.settings.eval_rows, size, own_rows(size, mesh)
+            rows, self.corrupt, self.settings.eval_rows, size, own_rows(size, mesh)
         )
 
     def _evaluate(self, params: Params) -> dict[str, float]:

@@ -1,18 +1,21 @@
-"""The examples of training's first steps, through training's own pipeline."""
+"""Examples through training's own pipeline, with a trained model's answers if there is one."""
 
 import contextlib
 import dataclasses
 import itertools
 import tempfile
+from collections.abc import Iterable, Iterator
 
 from pert_jax import storage
 from pert_jax.console import say
 from pert_jax.data import pipeline, store
+from pert_jax.data.rows import Rows
 from pert_jax.errors import InputError
 from pert_jax.settings import PretrainSettings
-from pert_jax.tasks import perlm_examples
+from pert_jax.tasks.pretraining_examples import Example, unpack
 from pert_jax.text.documents import BUILTIN
 from pert_jax.text.tokenizer import Tokenizer
+from pert_jax.training.step import choices
 from pert_jax.workflows import corpora
 from pert_jax.workflows.inference import Runner
 from pert_jax.workflows.pretraining import CORPUS_FOLDER, corruption
@@ -20,6 +23,7 @@ from pert_jax.workflows.run_folder import RunFolder
 from pert_jax.workflows.starting_point import StartingPoint
 
 _ROWS_AT_ONCE = 4  # The stream of examples is the same at any batch size
+_ALL = slice(0, _ROWS_AT_ONCE)
 
 
 def run_settings(folder: storage.Path) -> PretrainSettings:
@@ -31,8 +35,37 @@ def run_settings(folder: storage.Path) -> PretrainSettings:
 
 def training_examples(
     settings: PretrainSettings, folder: storage.Path | None, count: int
-) -> tuple[Tokenizer, list[perlm_examples.Example]]:
-    """With a run `folder`, they carry its model's answers. Nothing is written there."""
+) -> tuple[Tokenizer, list[Example]]:
+    """The first that training gets. With a run `folder`, they carry its model's answers."""
+    with _opened(settings, folder) as (tokenizer, rows, runner):
+        corrupt = corruption(settings, tokenizer)
+        batches = pipeline.training_batches(
+            rows["train"], corrupt, settings.seed, _ROWS_AT_ONCE, 0, _ALL
+        )
+        with contextlib.closing(batches):
+            return tokenizer, list(itertools.islice(_answered(batches, runner), count))
+
+
+def held_out_examples(folder: storage.Path, most_tokens: int) -> tuple[Tokenizer, list[Example]]:
+    """The first that a run is scored on, with its model's answers."""
+    settings = run_settings(folder)
+    count = min(settings.eval_rows, max(most_tokens // settings.data.seq_len, 1))
+    with _opened(settings, folder) as (tokenizer, rows, runner):
+        corrupt, held_out = corruption(settings, tokenizer), rows["eval"] or rows["train"]
+        batches = pipeline.evaluation_batches(held_out, corrupt, count, _ROWS_AT_ONCE, _ALL)
+        return tokenizer, list(_answered(batches, runner))
+
+
+def _answered(batches: Iterable[pipeline.Batch], runner: Runner | None) -> Iterator[Example]:
+    for batch in batches:
+        yield from unpack(batch, choices(runner.forward(batch)) if runner else {})
+
+
+@contextlib.contextmanager
+def _opened(
+    settings: PretrainSettings, folder: storage.Path | None
+) -> Iterator[tuple[Tokenizer, dict[str, Rows], Runner | None]]:
+    """Nothing is written in `folder`."""
     data, runner = settings.data, None
     if not data.source:
         say("No corpus is named, so these come from the built-in one.")
@@ -46,16 +79,4 @@ def training_examples(
     named = tokenizer if folder else StartingPoint(settings).tokenizer
     with tempfile.TemporaryDirectory() as scratch:
         corpus, rows = corpora.open_corpus(data, named, storage.path(scratch) / CORPUS_FOLDER)
-        own = slice(0, _ROWS_AT_ONCE)
-        batches = pipeline.training_batches(
-            rows["train"], corruption(settings), settings.seed, _ROWS_AT_ONCE, 0, own
-        )
-        with contextlib.closing(batches):
-            examples = (
-                example
-                for batch in batches
-                for example in perlm_examples.unpack(
-                    batch, runner.forward(batch).argmax(-1) if runner else None
-                )
-            )
-            return corpus.tokenizer(), list(itertools.islice(examples, count))
+        yield corpus.tokenizer(), rows, runner

@@ -11,6 +11,7 @@ from pert_jax.model.spec import Architecture, ModelSpec
 from pert_jax.text.tokenizer_files import load_tokenizer, with_lowercase
 from pert_jax.workflows.opening import open_model
 from pert_jax.workflows.run_folder import RunFolder
+from pert_jax.workflows.saved_model import SavedModel
 
 
 class StartingPoint:
@@ -30,7 +31,7 @@ class StartingPoint:
             if settings.init_from:
                 self.tokenizer = own
         elif settings.init_from:
-            self._model = open_model(settings.init_from)
+            self._model = self._open()
             self.spec, own = self._model.spec, with_lowercase(self._model.tokenizer, data.lowercase)
             if self.tokenizer and self.tokenizer.fingerprint != own.fingerprint:
                 raise InputError(
@@ -52,13 +53,17 @@ class StartingPoint:
         """The head is kept if it was trained for the same task and labels."""
         given = None
         if self._settings.init_from:
-            model = self._model or open_model(self._settings.init_from)
+            model = self._model or self._open()
             has_head = (model.spec.task, model.spec.labels) == (spec.task, spec.labels)
             given = (model if has_head else model.encoder_alone()).params
             say(f"Starting from {model.name}, with {'its own' if has_head else 'a new'} head.")
         return initial_params(spec, seed, self._settings.model.init, given)
 
+    def _open(self) -> SavedModel:
+        is_mlm = getattr(self._settings, "objective", "") == "mlm"
+        return open_model(self._settings.init_from, with_mlm_head=is_mlm)
+
 
 def describe(spec: ModelSpec) -> str:
     size = dataclasses.asdict(spec.architecture)
-    return "{layers} layers of {hidden}, {heads} heads, {vocab_size:,} pieces".format(**size)
+    return "{layers} x {hidden}, {heads} heads, {vocab_size:,} pieces".format(**size)

@@ -1,6 +1,7 @@
 """Selection and shuffling, against the recipe."""
 
 import collections
+import dataclasses
 import functools
 import json
 
@@ -9,10 +10,10 @@ import pytest
 from toy_runs import corpus_text, run
 
 from pert_jax import storage
-from pert_jax.data import pipeline, selection, shuffling, store
+from pert_jax.data import masking, pipeline, selection, shuffling, store
 from pert_jax.data.selection import Layout, tf
-from pert_jax.settings import CorpusSettings, PerlmSettings
-from pert_jax.tasks import perlm_examples
+from pert_jax.settings import CorpusSettings, MlmSettings, PerlmSettings
+from pert_jax.tasks import pretraining_examples
 from pert_jax.text.tokenizer_files import load_tokenizer
 from pert_jax.workflows.corpora import open_corpus
 
@@ -59,7 +60,7 @@ def test_a_target_is_where_the_slots_own_token_now_sits(written, shown, position
 def test_targets_restore_the_text_and_stay_in_their_scope(rows, toy, scope):
     tokenizer, moved, crossings = load_tokenizer(toy.vocabulary), 0, collections.Counter()
     full_stops, language = tokenizer.encode(".。")[1:-1], tokenizer.encode("语言")[1:-1]
-    for example in perlm_examples.unpack(batch(rows, scope=scope), None):
+    for example in pretraining_examples.unpack(batch(rows, scope=scope), {}):
         original, positions, targets = example.original_ids, example.positions, example.targets
         restored = example.input_ids.copy()
         restored[positions] = example.input_ids[targets]
@@ -125,8 +126,36 @@ def test_show_prints_what_training_gets(toy, tmp_path, monkeypatch):
             pipeline, "training_batches", lambda *a: (seen.append(x) or x for x in batches(*a))
         )
         run(*toy.train(tmp_path))
-    expected = [each.as_json() for rows in seen[:3] for each in perlm_examples.unpack(rows, None)]
+    expected = [
+        each.as_json() for rows in seen[:3] for each in pretraining_examples.unpack(rows, {})
+    ]
     shown = run("show", *toy.config(), "--json", f"--count={len(expected)}")
     assert [json.loads(line) for line in shown.splitlines()] == expected
     assert set(expected[0]) == {"original_ids", "input_ids", "word_ids", "positions", "targets"}
     assert run("show", f"--workdir={tmp_path}", "--count=2").count("restored: [CLS]") == 2
+
+
+def test_predicting_everywhere_keeps_the_shuffle_and_points_the_rest_at_themselves(rows):
+    usual, found = batch(rows, 16), batch(rows, 16, predict_at="all")
+    assert np.array_equal(usual["input_ids"], found["input_ids"])
+    assert np.array_equal(found["is_target"], found["is_text"])
+    restored = np.take_along_axis(found["input_ids"], found["targets"], 1)
+    assert np.array_equal(restored, found["original_ids"])
+    assert (found["targets"] == found["positions"])[~found["is_selected"]].all()
+
+
+@pytest.mark.parametrize(("kind", "run_length"), [("token", 1.15), ("word", 2.3), ("ngram", 6.6)])
+def test_masking_follows_berts_recipe(kind, run_length):
+    layout = one_token_words(300, 512)
+    two_token_words = layout.is_text & (np.arange(512) % 2 == 1)
+    layout = dataclasses.replace(layout, starts_word=two_token_words)
+    settings = MlmSettings(selection=kind, span_weights=(0, 0, 1))
+    found = masking.mask(layout, uniform(300), settings, mask_id=9999, vocab_size=5000)
+    ids, is_selected = found["input_ids"].numpy(), found["is_selected"].numpy()
+    is_same = ids == layout.ids.numpy()
+    assert is_same[~is_selected].all() and (is_selected.sum(1) == 76).all()
+    assert np.mean(ids[is_selected] == 9999) == pytest.approx(0.8, abs=0.01)
+    assert is_same[is_selected].mean() == pytest.approx(0.1, abs=0.01)
+    assert ids[~is_same & (ids != 9999)].mean() == pytest.approx(2500, rel=0.05)
+    runs = np.count_nonzero(is_selected[:, 1:] & ~is_selected[:, :-1])
+    assert is_selected.sum() / runs == pytest.approx(run_length, rel=0.05)

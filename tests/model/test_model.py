@@ -13,6 +13,7 @@ from small_models import SPEC, collate, example, random_params
 
 from pert_jax.model import huggingface
 from pert_jax.model.dropout import Dropout
+from pert_jax.model.encoder import MASKED
 from pert_jax.model.heads import abstract_model
 from pert_jax.model.initialisation import initial_params
 from pert_jax.model.spec import Architecture, ModelSpec
@@ -22,6 +23,10 @@ from pert_jax.tasks import perlm
 def forward(params, batch, spec=SPEC, dtype=jnp.float32):
     structure, _ = abstract_model(spec, dtype)
     return jax.jit(lambda params: nnx.merge(structure, params)(batch))(params)
+
+
+def pointer_logits(params, rows, length):
+    return forward(params, collate(rows, length))["position"][0]
 
 
 def pytorch_tensors(params):
@@ -73,9 +78,9 @@ def test_the_loss_and_its_gradient_follow_the_formula():
 
 def test_padding_and_packing_change_nothing():
     first, second, params = example(14, 3), example(30, 4, seed=1), random_params()
-    alone = forward(params, collate([[first]], 16))[0, :3, :14]
-    padded = forward(params, collate([[first]], 64))[0, :3]
-    packed = forward(params, collate([[second, first]], 64))[0, 4:7]
+    alone = pointer_logits(params, [[first]], 16)[:3, :14]
+    padded = pointer_logits(params, [[first]], 64)[:3]
+    packed = pointer_logits(params, [[second, first]], 64)[4:7]
     for logits, own in ((padded, np.s_[:, :14]), (packed, np.s_[:, 30:44])):
         np.testing.assert_allclose(logits[own], alone, atol=1e-5)
         outside = np.array(jax.nn.softmax(logits))
@@ -85,7 +90,8 @@ def test_padding_and_packing_change_nothing():
 
 def test_moved_and_kept_tokens_are_scored_apart():
     batch = collate([[(np.arange(10), np.array([1, 2, 3, 4]), np.array([2, 3, 1, 4]))]], 16)
-    totals = perlm.loss(jax.nn.one_hot(batch["positions"], 16), batch)  # Each points at itself.
+    at_itself = jnp.where(np.arange(16) < 10, jax.nn.one_hot(batch["positions"], 16), MASKED)
+    totals = perlm.loss({"position": at_itself}, batch)
     assert (totals["moved_accuracy"], totals["kept_accuracy"]) == ((0, 3), (1, 1))
     assert totals["chance_accuracy"][0] == pytest.approx(0.3)
 

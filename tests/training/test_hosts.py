@@ -24,6 +24,10 @@ def start_hosts(folder, *commands):
     ]
 
 
+def said_by(host):
+    return [line for line in host.expect().splitlines() if not line.startswith("[Gloo]")]
+
+
 def assert_same_run(folder, reference):
     for ours, theirs in zip(metrics(folder), metrics(reference), strict=True):
         assert ours == pytest.approx(theirs, rel=1e-4)
@@ -34,7 +38,7 @@ def test_two_hosts_equal_one_and_resume_on_one_and_four(toy, tmp_path):
     two = tmp_path / "two"
     leader, other = start_hosts(tmp_path, *[toy.train(two, train__fsdp=True)] * 2)
     assert "on 2 hosts" in leader.expect()
-    assert other.expect() == ""
+    assert said_by(other) == []
     assert_same_run(two, toy.run)
 
     shutil.rmtree(two / "checkpoints/20")
@@ -85,7 +89,7 @@ def test_fine_tuning_on_two_hosts_with_uneven_last_batches(toy, tmp_path):
         tmp_path, *[["finetune", "--config=classify", f"--workdir={two}", *keys]] * 2
     )
     run("finetune", "--config=classify", f"--workdir={one}", *keys)
-    assert [bool(host.expect()) for host in hosts] == [True, False]
+    assert [bool(said_by(host)) for host in hosts] == [True, False]
     assert_same_run(two, one)
     ours, theirs = (
         [

@@ -8,7 +8,7 @@ from toy_runs import Process
 
 from pert_jax.settings import TrainSettings
 from pert_jax.training.hardware import peak_flops
-from pert_jax.training.mesh import put_rows
+from pert_jax.training.mesh import make_mesh, put_rows
 from pert_jax.training.optimizer import learning_rate_schedule, make_optimizer
 
 
@@ -59,7 +59,7 @@ def test_the_schedule_warms_up_in_proportion_and_decays():
 
 def test_biases_and_norms_are_not_decayed():
     params = random_params()["head"]
-    optimizer = make_optimizer(TrainSettings(learning_rate=1), 1)
+    optimizer = make_optimizer(TrainSettings(learning_rate=1), 1, make_mesh(), np.float32)
     updates, _ = optimizer.update(
         jax.tree.map(np.zeros_like, params), optimizer.init(params), params
     )

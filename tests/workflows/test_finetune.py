@@ -153,8 +153,22 @@ def test_a_pretrained_model_cannot_predict(toy):
 def test_a_published_tagger_gives_transformers_tags(hub_model):
     name = hub_model("dslim/bert-base-NER")
     sentences = [
-        "Ada Lovelace met Charles Babbage in London .".split(),
-        "The European Space Agency opened a Wolfenbüttel office before the Tokyo Olympics .".split(),
+        ["Ada", "Lovelace", "met", "Charles", "Babbage", "in", "London", "."],
+        [
+            "The",
+            "European",
+            "Space",
+            "Agency",
+            "opened",
+            "a",
+            "Wolfenbüttel",
+            "office",
+            "before",
+            "the",
+            "Tokyo",
+            "Olympics",
+            ".",
+        ],
     ]
     model = transformers.AutoModelForTokenClassification.from_pretrained(name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)

@@ -1,4 +1,4 @@
-"""PerLM examples taken back out of their rows, for people to read."""
+"""Pretraining examples taken back out of their rows, for people to read."""
 
 import dataclasses
 import os
@@ -13,6 +13,7 @@ from pert_jax.text.tokenizer import Tokenizer
 # Each kind of token: its colour, its marks where there is no colour, and its name.
 _STYLES = {
     "moved": ("1;33", "[]", "moved"),
+    "masked": ("1;33", "()", "masked or replaced"),
     "kept": ("1;36", "{}", "selected but kept"),
     "right": ("1;32", "[]", "right"),
     "wrong": ("1;31", "<>", "wrong"),
@@ -27,27 +28,39 @@ class Example:
     input_ids: np.ndarray
     word_ids: np.ndarray  # -1 for special tokens
     positions: np.ndarray
-    targets: np.ndarray
-    predictions: np.ndarray | None
+    targets: np.ndarray | None  # With MLM, a slot's answer is its original id.
+    predictions: np.ndarray | None  # The position that the model points at, for each slot
+    predicted_ids: np.ndarray | None  # The token that it puts in each slot
+
+    @property
+    def is_kept(self) -> np.ndarray:
+        if self.targets is None:
+            return (self.input_ids == self.original_ids)[self.positions]
+        return self.positions == self.targets
 
     def as_json(self) -> dict[str, Any]:
         return {name: value.tolist() for name, value in vars(self).items() if value is not None}
 
 
-def unpack(batch: Mapping[str, np.ndarray], pointers: np.ndarray | None) -> Iterator[Example]:
-    """`pointers` is [rows, slots]: the column that the model chose for each slot."""
+def unpack(batch: Mapping[str, np.ndarray], choices: Mapping[str, np.ndarray]) -> Iterator[Example]:
+    """`choices` may hold a model's [rows, slots] answers, under "position" or "token"."""
+    pointers, tokens = choices.get("position"), choices.get("token")
+    if pointers is not None:
+        tokens = np.take_along_axis(batch["input_ids"], pointers, axis=1)
     for row, segments in enumerate(batch["segment_ids"]):
         for segment in range(1, segments.max() + 1):
             columns = np.flatnonzero(segments == segment)
-            slots = batch["is_target"][row] & (segments[batch["positions"][row]] == segment)
+            is_ours = (segments == segment) & batch["is_selected"][row]
+            slots = batch["is_target"][row] & is_ours[batch["positions"][row]]
             words = np.cumsum(batch["starts_word"][row, columns]) - 1
             yield Example(
                 batch["original_ids"][row, columns],
                 batch["input_ids"][row, columns],
                 np.where(batch["is_text"][row, columns], words, -1),
                 batch["positions"][row, slots] - columns[0],
-                batch["targets"][row, slots] - columns[0],
+                batch["targets"][row, slots] - columns[0] if "targets" in batch else None,
                 None if pointers is None else pointers[row, slots] - columns[0],
+                None if tokens is None else tokens[row, slots],
             )
 
 
@@ -68,17 +81,16 @@ def render(examples: Sequence[Example], tokenizer: Tokenizer, stream: TextIO) ->
             space + paint(word, kinds.get(position)) for position, (space, word) in enumerate(words)
         )
 
-    has_answers = any(example.predictions is not None for example in examples)
-    kinds = list(_STYLES) if has_answers else ["moved", "kept"]
+    title, changed = ("masked", "masked") if examples[0].targets is None else ("shuffled", "moved")
+    kinds = [changed, "kept"] + ["right", "wrong"] * (examples[0].predicted_ids is not None)
     blocks = ["Key: " + ", ".join(paint(_STYLES[kind][2], kind) for kind in kinds)]
     for example in examples:
         slots = example.positions.tolist()
-        is_kept = example.positions == example.targets
-        selected = dict(zip(slots, np.where(is_kept, "kept", "moved"), strict=True))
-        lines = [line("shuffled", example.input_ids, selected)]
-        if example.predictions is not None:
+        selected = dict(zip(slots, np.where(example.is_kept, "kept", changed), strict=True))
+        lines = [line(title, example.input_ids, selected)]
+        if example.predicted_ids is not None:
             restored = example.input_ids.copy()
-            restored[slots] = example.input_ids[example.predictions]
+            restored[slots] = example.predicted_ids
             verdicts = np.where(restored[slots] == example.original_ids[slots], "right", "wrong")
             lines.append(line("restored", restored, dict(zip(slots, verdicts, strict=True))))
         blocks.append("\n".join([*lines, line("written", example.original_ids, selected)]))
@@ -90,7 +102,7 @@ def spell(ids: np.ndarray, tokenizer: Tokenizer) -> list[tuple[str, str]]:
     spelt: list[tuple[str, str]] = []
     follows_special = False
     for token, piece in zip(ids, tokenizer.pieces(ids), strict=True):
-        is_special = token in (tokenizer.cls_id, tokenizer.sep_id)
+        is_special = token in (tokenizer.cls_id, tokenizer.sep_id, tokenizer.mask_id)
         if tokenizer.is_wordpiece:
             text = piece.removeprefix("##") or piece
             before = spelt[-1][1] if spelt else ""
