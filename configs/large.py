@@ -5,14 +5,14 @@ python -m pert_jax.train --config=configs/large.py --config.data.source=corpus/
 
 from ml_collections import ConfigDict
 
-from pert_jax.config import pretraining_config
+from pert_jax.config import apply_variant, pretraining_config
 
 
-def get_config() -> ConfigDict:
+def get_config(variant: str = "") -> ConfigDict:
     config = pretraining_config()
     config.model.update(layers=24, hidden=1024, heads=16)
     # A warm-up of 10,000 steps. The microbatch fits the smallest TPU chip, v5e.
     config.train.update(steps=2_000_000, batch_size=128, microbatch_size=16, fsdp=True)
     config.train.update(learning_rate=1e-4, warmup=0.005)
     config.train.update(eval_every=10_000, checkpoint_every=2000, keep_every=250_000)
-    return config
+    return apply_variant(config, variant, fast_learning_rate=3e-4)

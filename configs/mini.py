@@ -5,13 +5,13 @@ python -m pert_jax.train --config=configs/mini.py --config.data.source=corpus/
 
 from ml_collections import ConfigDict
 
-from pert_jax.config import pretraining_config
+from pert_jax.config import apply_variant, pretraining_config
 
 
-def get_config() -> ConfigDict:
+def get_config(variant: str = "") -> ConfigDict:
     config = pretraining_config()
     config.data.update(vocab_size=16_000, seq_len=128)
     config.model.update(layers=4, hidden=256, heads=4, init="neighbour")
     config.train.update(steps=50_000, batch_size=128, microbatch_size=128)
     config.train.update(learning_rate=5e-4, warmup=0.02, eval_every=1000, checkpoint_every=1000)
-    return config
+    return apply_variant(config, variant, fast_learning_rate=4e-3)

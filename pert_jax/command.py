@@ -70,7 +70,7 @@ def _set_up_process() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     skip_absent_tpu()
-    logging.getLogger("absl").setLevel(logging.ERROR)
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs what it then raises.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # Chinese must print under LC_ALL=C too.
             stream.reconfigure(encoding="utf-8", errors="replace")

@@ -26,6 +26,16 @@ def pretraining_config() -> ConfigDict:
     return as_config(PretrainSettings())
 
 
+def apply_variant(config: ConfigDict, variant: str, fast_learning_rate: float) -> ConfigDict:
+    """`:fast` is the tuned recipe of docs/performance.md."""
+    if variant == "fast":
+        config.model.update(init="neighbour", dropout=0.0)
+        config.train.update(optimizer="muon", learning_rate=fast_learning_rate, fsdp=True)
+    elif variant:
+        raise InputError(f"There is no variant :{variant}. Use :fast, or none.")
+    return config
+
+
 def finetuning_config(task: str) -> ConfigDict:
     """Every fine-tuning key at its default."""
     return as_config(FinetuneSettings(task=task))

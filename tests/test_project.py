@@ -16,6 +16,7 @@ from pert_jax.__main__ import COMMANDS
 LAYERS = [
     {"__main__", "__init__", *COMMANDS},
     {"api", "config", "command"},
+    {"reporting"},
     {"workflows"},
     {"tasks"},
     {"training"},

@@ -34,8 +34,10 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 def layer_norm(size: Architecture, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    # The one-pass variance loses a few digits, which bfloat16 inputs never had.
+    is_rough = dtype == jnp.bfloat16
     return nnx.LayerNorm(
-        size.hidden, epsilon=size.layer_norm_eps, use_fast_variance=False, dtype=dtype, rngs=rngs
+        size.hidden, epsilon=size.layer_norm_eps, use_fast_variance=is_rough, dtype=dtype, rngs=rngs
     )
 
 
@@ -66,12 +68,18 @@ class Layer(nnx.Module):
         query_bnhe = query_bnhe * query_bnhe.shape[-1] ** -0.5
         scores_bhnm = jnp.einsum("bnhe,bmhe->bhnm", query_bnhe, key_bmhe)
         is_visible_b1nm = segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
-        scores_bhnm = jnp.where(is_visible_b1nm, scores_bhnm, MASKED)
+        # Added and not selected, so that the backward pass needs no mask.
+        scores_bhnm += jnp.where(is_visible_b1nm, 0, MASKED).astype(scores_bhnm.dtype)
         # A softmax that divides after the product with the values, where the tensor is small.
         largest_bhn1 = jax.lax.stop_gradient(scores_bhnm).max(-1, keepdims=True)
         weights_bhnm = jnp.exp(scores_bhnm - largest_bhn1)
-        totals_bnh1 = weights_bhnm.sum(-1, jnp.float32).swapaxes(1, 2)[..., None]
-        mixed_bnhe = jnp.einsum("bhnm,bmhe->bnhe", dropout(weights_bhnm), value_bmhe)
+        if dropout.rate or x_bnd.dtype == jnp.float32:
+            totals_bnh1 = weights_bhnm.sum(-1, jnp.float32).swapaxes(1, 2)[..., None]
+            mixed_bnhe = jnp.einsum("bhnm,bmhe->bnhe", dropout(weights_bhnm), value_bmhe)
+        else:  # A matrix unit is wider than a head, so it sums a column of ones for nothing.
+            value_bmhe = jnp.pad(value_bmhe, [(0, 0)] * 3 + [(0, 1)], constant_values=1)
+            both_bnhe = jnp.einsum("bhnm,bmhe->bnhe", weights_bhnm, value_bmhe)
+            mixed_bnhe, totals_bnh1 = both_bnhe[..., :-1], both_bnhe[..., -1:].astype(jnp.float32)
         return (mixed_bnhe / totals_bnh1).astype(x_bnd.dtype).reshape(x_bnd.shape)
 
 

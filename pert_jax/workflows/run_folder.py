@@ -52,12 +52,16 @@ class RunFolder:
     def spec(self) -> ModelSpec:
         return ModelSpec.from_json(self.config["spec"])
 
+    @property
+    def stored_settings(self) -> dict[str, Any]:
+        own = ("format_version", "format", "spec", "fingerprints")
+        return {key: value for key, value in self.config.items() if key not in own}
+
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.folder / FOLDER)
 
     def settings(self, kind: type) -> Any:
-        names = {field.name for field in dataclasses.fields(kind)}
-        return from_dict(kind, {key: value for key, value in self.config.items() if key in names})
+        return from_dict(kind, self.stored_settings)
 
     def check_settings(self, settings: Any) -> None:
         """Refuses settings that would make the checkpoints mean something else."""
@@ -118,9 +122,7 @@ class RunFolder:
             for name, value in row.items()
             if row["step"] == step and name.startswith("eval/")
         }
-        own = ("format_version", "format", "spec", "fingerprints")
-        settings = {key: value for key, value in self.config.items() if key not in own}
-        history = {"settings": settings, "step": step, "scores": scores}
+        history = {"settings": self.stored_settings, "step": step, "scores": scores}
         return SavedModel(str(self.folder), self.spec, self.tokenizer(), params, history)
 
     def refuse(self, difference: str) -> None:

@@ -1,0 +1,75 @@
+"""Measures pert_jax beside its peers, and prints a table. A ratio above 1 favours pert_jax.
+
+  python -m benchmarks --data=DIR
+  python -m benchmarks tpu cpu
+
+docs/performance.md has the methods, and what DIR must hold.
+"""
+
+import argparse
+import dataclasses
+import importlib
+import importlib.metadata
+import json
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.measuring import Folders
+from pert_jax import command
+from pert_jax.data.workers import core_count
+from pert_jax.errors import InputError
+
+_BENCHMARKS = {  # Each is imported only when it runs, since some need PyTorch and some libtpu.
+    "tpu": ("tpu_cycles", "rows"),
+    "cpu": ("cpu_step", "rows"),
+    "pipeline": ("input_speed", "pipeline_rows"),
+    "prepare": ("input_speed", "preparation_rows"),
+    "scaling": ("scaling", "rows"),
+    "finetune": ("fine_tuning", "rows"),
+    "recipe": ("time_to_loss", "rows"),
+    "recipe-mini": ("time_to_loss", "rows_for_mini"),
+    "transfer": ("transfer", "rows"),
+}
+_WITHOUT_DATA = {"tpu", "cpu"}
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks", None, __doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(_BENCHMARKS)} (default: all)")
+    parser.add_argument("--data", type=Path, help="the public corpora and task sets")
+    parser.add_argument(
+        "--out", type=Path, default="runs/benchmarks", help="for runs, and a NAME.json for each"
+    )
+    arguments = parser.parse_args(argv)
+    names = arguments.names or list(_BENCHMARKS)
+    if unknown := set(names) - set(_BENCHMARKS):
+        raise InputError(f"There is no benchmark {min(unknown)}. See --help.")
+    if set(names) - _WITHOUT_DATA and not (arguments.data and arguments.data.is_dir()):
+        raise InputError("Name the data folder with --data=DIR. Only tpu and cpu need none.")
+    folders = Folders(Path(arguments.data or "").resolve(), arguments.out.resolve())
+    folders.work.mkdir(parents=True, exist_ok=True)
+
+    from pert_jax.training import hosts
+
+    hosts.start("cpu")
+    versions = {name: importlib.metadata.version(name) for name in ("jax", "torch", "transformers")}
+    machine = {"python": platform.python_version(), "cores": core_count(), **versions}
+    table = ["| Measure | pert_jax | Peer | Ratio |", "|---|---|---|---|"]
+    for name in names:
+        module, function = _BENCHMARKS[name]
+        rows = list(getattr(importlib.import_module(f"benchmarks.{module}"), function)(folders))
+        records = [dataclasses.asdict(row) | {"ratio": row.ratio} for row in rows]
+        text = json.dumps({"machine": machine, "rows": records}, indent=2)
+        (folders.work / f"{name}.json").write_text(text)
+        table += [
+            f"| {row.measure} ({row.unit}) | {row.ours:.4g} | {row.peer:.4g} | {row.ratio:.2f} |"
+            for row in rows
+        ]
+    print("\n".join(table))
+
+
+if __name__ == "__main__":
+    command.run(main)

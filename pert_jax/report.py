@@ -1,0 +1,26 @@
+"""Write one self-contained HTML page about pretraining and fine-tuning runs.
+
+pert-jax report runs/perlm runs/mlm runs/ner --out=report.html
+"""
+
+import os
+from collections.abc import Sequence
+
+from pert_jax import command
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = command.Parser("report", __doc__)
+    parser.add_argument("folders", metavar="DIR", nargs="+", help="a run folder, finished or not")
+    parser.add_argument("--out", required=True, help="the HTML file to write")
+    arguments = parser.parse_args(argv)
+    os.environ["JAX_PLATFORMS"] = "cpu"  # A running job may hold the accelerator.
+
+    from pert_jax import storage
+    from pert_jax.reporting.page import write_report
+
+    write_report(list(map(storage.path, arguments.folders)), storage.path(arguments.out))
+
+
+if __name__ == "__main__":
+    command.run(main)

@@ -1,0 +1,108 @@
+"""Gathers the charts and tables, and fills the page's template."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+
+from pert_jax import storage
+from pert_jax.console import say
+from pert_jax.errors import InputError
+from pert_jax.reporting import pointers
+from pert_jax.reporting.charts import Line, chart, colour
+from pert_jax.reporting.runs import Run, differences, read_runs
+from pert_jax.tasks.pretraining_examples import Example
+from pert_jax.workflows.showing import held_out_examples
+
+_OPENING = "<!doctype html>\n<!-- pert_jax report -->"
+_HELD_OUT_TOKENS = 32_768
+_CURVES = (  # The title, the key, the key of its chance line, and the unit
+    ("Training loss", "train/loss", "train/chance_loss", ""),
+    ("Held-out loss", "eval/loss", "eval/chance_loss", ""),
+    ("Moved tokens placed right", "eval/moved_accuracy", "eval/chance_accuracy", "share"),
+    ("Kept tokens left in place", "eval/kept_accuracy", "eval/chance_accuracy", "share"),
+    ("Accuracy", "eval/accuracy", "", "share"),
+    ("F1", "eval/f1", "", "share"),
+    ("Tokens a second", "tokens_per_second", "", "count"),
+)
+_NOT_SCORES = ("step", "seed", "best_run", "mean", "std", "runs")
+
+
+def write_report(folders: Sequence[storage.Path], out: storage.Path) -> None:
+    if out.exists() and (out.is_dir() or not out.read_bytes().startswith(_OPENING.encode())):
+        raise InputError(f"{out} exists and is not a report. Name another --out.")
+    groups: dict[str, list[Run]] = {}
+    for run in sorted(read_runs(folders), key=lambda each: not each.is_pretraining):
+        title = "Pretraining" if run.is_pretraining else f"Fine-tuning: {run.task}"
+        groups.setdefault(title, []).append(run)
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("pert_jax.reporting", "."),
+        autoescape=True,
+        trim_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    sections = {title: _section(runs) for title, runs in groups.items()}
+    page = templates.get_template("page.html").render(sections=sections, colour=colour)
+    storage.write_text(out, _OPENING + page)
+    say(f"Wrote {out}.")
+
+
+def _section(runs: list[Run]) -> dict[str, Any]:
+    charts = {}
+    for title, key, chance, unit in _CURVES:
+        shown = [(number, run) for number, run in enumerate(runs) if run.curve(key)[0]]
+        lines = [Line(number, *run.curve(key)) for number, run in shown]
+        lines += [Line(n, *run.curve(chance), True) for n, run in shown if run.curve(chance)[0]]
+        if lines:
+            charts[title] = chart(lines, "step", unit)
+    drawings, problems, answered = {}, {}, {}
+    for number, run in enumerate(runs):
+        if run.is_pretraining:
+            try:
+                tokenizer, examples = held_out_examples(run.folder, _HELD_OUT_TOKENS)
+            except InputError as error:  # The rest of the page does without a model or a corpus.
+                problems[run.name] = str(error)
+                continue
+            drawings[run.name] = pointers.drawings(examples, tokenizer)
+            if run.task == "perlm" and drawings[run.name]:
+                answered[number] = examples
+    scores = [_scores(run) for run in runs]
+    names = dict.fromkeys(name for each in scores for name in each)
+    return {
+        "runs": runs,
+        "scores": {name: [each.get(name, "") for each in scores] for name in names},
+        "charts": charts | (_breakdowns(answered) if answered else {}),
+        "drawings": drawings,
+        "problems": problems,
+        "differences": differences(runs),
+    }
+
+
+def _breakdowns(answered: dict[int, list[Example]]) -> dict[str, str]:
+    charts = {}
+    for what, measure in (
+        ("distance moved", pointers.accuracy_by_distance),
+        ("example length", pointers.accuracy_by_length),
+    ):
+        found = {number: measure(examples) for number, examples in answered.items()}
+        bins = sorted({power for each in found.values() for power in each})
+        lines = [
+            Line(n, list(map(bins.index, each)), list(each.values())) for n, each in found.items()
+        ]
+        names = list(map(pointers.bin_name, bins))
+        charts[f"Moved tokens placed right, by {what}"] = chart(lines, "tokens", "share", names)
+    return charts
+
+
+def _scores(run: Run) -> dict[str, str]:
+    """A fine-tuning's results, or else the latest evaluation."""
+    if "mean" in run.results:
+        mean, spread = run.results["mean"], run.results["std"]
+        cells = {name: f"{mean[name]:.4f} ± {spread[name]:.4f}" for name in mean}
+        return cells | {"seeds": str(len(run.results["runs"]))}
+    if run.results:
+        return {k: f"{value:.4f}" for k, value in run.results.items() if k not in _NOT_SCORES}
+    evaluated = [row for row in run.metrics if any(key.startswith("eval/") for key in row)]
+    last = evaluated[-1] if evaluated else {"step": 0}
+    cells = {k.removeprefix("eval/"): f"{v:.4f}" for k, v in last.items() if k.startswith("eval/")}
+    return {"step": f"{last['step']:,}", **cells}

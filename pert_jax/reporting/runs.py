@@ -1,0 +1,56 @@
+"""What a report knows about each run. Nothing is written in a run's folder."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from flax import traverse_util
+
+from pert_jax import storage
+from pert_jax.errors import InputError
+from pert_jax.training.metrics import read_metrics
+from pert_jax.workflows.run_folder import RESULTS_FILE, RunFolder
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    name: str
+    folder: storage.Path
+    task: str
+    settings: dict[str, Any]  # By dotted key
+    metrics: list[dict[str, Any]]
+    results: dict[str, Any]  # Of a finished fine-tuning
+
+    @property
+    def is_pretraining(self) -> bool:
+        return "objective" in self.settings
+
+    def curve(self, key: str) -> tuple[list[int], list[float]]:
+        rows = [row for row in self.metrics if key in row]
+        return [row["step"] for row in rows], [row[key] for row in rows]
+
+
+def read_runs(folders: Sequence[storage.Path]) -> list[Run]:
+    folders = list(dict.fromkeys(folders))
+    parent = os.path.commonprefix([folder.parent.parts for folder in folders])
+    return [_read("/".join(folder.parts[len(parent) :]), folder) for folder in folders]
+
+
+def differences(runs: Sequence[Run]) -> dict[str, list[Any]]:
+    """Each key whose value is not the same in all the runs."""
+    keys = dict.fromkeys(key for run in runs for key in run.settings)
+    values = {key: [run.settings.get(key, "") for run in runs] for key in keys}
+    return {key: each for key, each in values.items() if each.count(each[0]) < len(each)}
+
+
+def _read(name: str, folder: storage.Path) -> Run:
+    seeds = [entry for entry in storage.visible_entries(folder) if entry.name.startswith("seed-")]
+    run = RunFolder(seeds[0] if seeds else folder)
+    if not run.config:
+        raise InputError(f"{folder} is not a run folder. Name a --workdir of train or finetune.")
+    size = run.spec.architecture  # With init_from, the config's own size says nothing.
+    settings = traverse_util.flatten_dict(run.stored_settings, sep=".")
+    settings |= {f"model.{key}": getattr(size, key) for key in ("layers", "hidden", "heads")}
+    results = storage.read_json(folder / RESULTS_FILE) if (folder / RESULTS_FILE).exists() else {}
+    return Run(name, run.folder, run.spec.task, settings, read_metrics(run.folder), results)
