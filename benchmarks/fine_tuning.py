@@ -1,4 +1,4 @@
-"""BERT-Tiny's dev scores here and in transformers, with the same settings, over three seeds."""
+"""BERT-Tiny's dev scores here and in transformers, with the same settings, over several seeds."""
 
 import functools
 import math
@@ -40,7 +40,7 @@ def rows(folders: Folders) -> Iterator[Row]:
             zip(("data.train", "data.eval"), map(folders.data.joinpath, files), strict=True)
         )
         ours, theirs = [], []
-        for seed in range(3):
+        for seed in range(6 if task == "ner" else 3):  # The small set is the noisier.
             given = overrides({**keys, **recipe, "init_from": _MODEL, "seed": seed})
             settings = config.load(FinetuneSettings, task, given)
             folder = folders.work / f"{name}-{seed}"

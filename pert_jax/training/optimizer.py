@@ -2,7 +2,6 @@
 
 import collections
 import math
-import os
 from typing import Any
 
 import jax
@@ -14,10 +13,8 @@ from jax.typing import DTypeLike
 from pert_jax.settings import TrainSettings
 from pert_jax.training.mesh import by_rows
 
-_MUON_SIZE = float(
-    os.environ.get("X_SIZE", 0.2)
-)  # The root mean square of a typical AdamW update, so that one rate serves both
-_MOMENTUM = float(os.environ.get("X_MOM", 0.95))
+_MUON_SIZE = 0.2  # The root mean square of a typical AdamW update, so that one rate serves both
+_MOMENTUM = 0.95
 
 
 def learning_rate_schedule(settings: TrainSettings, steps: int) -> optax.Schedule:
