@@ -21,7 +21,7 @@ from pert_jax.workflows import corpora
 from pert_jax.workflows.pretraining import pretrain
 
 _PAPER = {"model.init": "bert", "model.dropout": 0.1}
-PAPER_STEPS = 2400
+PAPER_STEPS = 2000
 _SIZES: dict[str, dict[str, Any]] = {
     "tiny": {},
     "mini": {"data.vocab_size": 4096, "train.batch_size": 8, "train.warmup": 0.05},
