@@ -1,7 +1,7 @@
 """What a report knows about each run. Nothing is written in a run's folder."""
 
 import dataclasses
-import os
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,8 +33,9 @@ class Run:
 
 def read_runs(folders: Sequence[storage.Path]) -> list[Run]:
     folders = list(dict.fromkeys(folders))
-    parent = os.path.commonprefix([folder.parent.parts for folder in folders])
-    return [_read("/".join(folder.parts[len(parent) :]), folder) for folder in folders]
+    levels = zip(*(folder.parent.parts for folder in folders), strict=False)
+    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+    return [_read("/".join(folder.parts[shared:]), folder) for folder in folders]
 
 
 def differences(runs: Sequence[Run]) -> dict[str, list[Any]]:

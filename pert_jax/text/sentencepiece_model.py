@@ -21,8 +21,7 @@ _PIECE = _PROTO.SentencePiece
 _HAN = regex.compile(r"\p{Han}")
 # A Han character or a punctuation mark is never merged with its neighbour, so that an answer or
 # an entity can start and end at any of them. A mark may keep the space before it.
-_ISOLATED = regex.compile(r"\p{Han}|(?<!\S)(?P<after_space>\p{P})|\p{P}")
-_CUT = "\ue000"
+_ISOLATED = regex.compile(r"(\p{Han}| ?\p{P})")
 _LONGEST_SENTENCE = 512  # Characters. SentencePiece skips long lines, and slows on repetitive ones.
 _COVERAGE = 0.9999
 _TRAINER_THREADS = 8  # Fixed, because the scores depend on it.
@@ -42,16 +41,21 @@ def train(texts: Sequence[str], vocab_size: int, lowercase: bool = False) -> Tok
     # Every character needs an entry, and Chinese has thousands: leave room for some words too.
     characters = _characters_needed(sentences)
     size = max(vocab_size, characters + characters // 8 + len(SPECIAL_TOKENS) + 8)
+    # The trainer's own pretokenization_delimiter loses whole words, so it is given the parts.
+    spaced = (" " + " ".join(sentence.split()) for sentence in sentences)
+    parts = collections.Counter(part for each in spaced for part in _ISOLATED.split(each) if part)
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=(_ISOLATED.sub(_isolate, sentence) for sentence in sentences),
+        sentence_iterator=(f"{part}\t{count}" for part, count in parts.items()),
+        input_format="tsv",
+        add_dummy_prefix=False,
+        remove_extra_whitespaces=False,
         model_writer=model,
         model_type="unigram",
         vocab_size=size,
         hard_vocab_limit=False,
         character_coverage=_COVERAGE,
         normalization_rule_name=rule,
-        pretokenization_delimiter=_CUT,
         max_sentence_length=1 << 20,
         pad_id=0,
         unk_id=1,
@@ -65,7 +69,9 @@ def train(texts: Sequence[str], vocab_size: int, lowercase: bool = False) -> Tok
         num_threads=_TRAINER_THREADS,
         minloglevel=2,
     )
-    tokenizer = convert(model.getvalue(), "the trained model")
+    proto = _PROTO.FromString(model.getvalue())
+    proto.normalizer_spec.add_dummy_prefix = proto.normalizer_spec.remove_extra_whitespaces = True
+    tokenizer = convert(proto.SerializeToString(), "the trained model")
     if tokenizer.size != vocab_size:
         reason = (
             "is too small for" if tokenizer.size < vocab_size else "has too many characters for"
@@ -160,13 +166,9 @@ def _pre_tokenizer(proto: Any) -> pre_tokenizers.PreTokenizer:
     return pre_tokenizers.Sequence(steps)
 
 
-def _isolate(match: regex.Match[str]) -> str:
-    return f"{'' if match['after_space'] else _CUT}{match[0]}{_CUT}"
-
-
 def _short_pieces(texts: Sequence[str]) -> Iterator[str]:
     for text in texts:
-        for line in text.replace(_CUT, " ").split("\n"):
+        for line in text.split("\n"):
             start = 0
             while start < len(line):
                 end = start + _LONGEST_SENTENCE
@@ -178,7 +180,6 @@ def _short_pieces(texts: Sequence[str]) -> Iterator[str]:
 
 def _characters_needed(sentences: list[str]) -> int:
     counts = collections.Counter("".join(sentences))
-    # The cuts count towards the trainer's coverage, so this errs on the high side.
     uncovered = (1 - _COVERAGE) * counts.total()
     for _, count in reversed(ranked := counts.most_common()):
         uncovered -= count

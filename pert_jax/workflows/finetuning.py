@@ -82,7 +82,8 @@ class _Finetuning:
 
     def run(self, seed: int, run: RunFolder) -> Results:
         settings, train = dataclasses.replace(self.settings, seed=seed), self.settings.train
-        features_of = functools.partial(self.task.training_features, self.train, seed)
+        of_epoch = functools.partial(self.task.training_features, self.train, seed)
+        features_of = functools.lru_cache(1)(of_epoch)
         first_epoch = features_of(0)
         fingerprint = _fingerprint([*first_epoch, *self.eval_features], self.spec.labels)
         hosts.require_same(fingerprint, "the task's data")

@@ -111,6 +111,7 @@ def test_sentencepiece_trains_on_long_lines_and_announces_a_small_vocabulary(cap
     assert len(line.encode()) > 4192
     tokenizer = sentencepiece_model.train([line, line[5:]], 30_000)
     assert tokenizer.unk_id not in tokenizer.encode(line)
+    assert tokenizer.pieces(tokenizer.encode("That quiet child"))[2:-1] == ["▁quiet", "▁child"]
     assert (
         f"too small for 30,000 pieces: the vocabulary has {tokenizer.size}"
         in capsys.readouterr().err

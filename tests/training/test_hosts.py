@@ -13,11 +13,14 @@ from pert_jax import storage
 from pert_jax.training.checkpoints import saved_steps
 
 
-def start_hosts(folder, *commands):
+def start_hosts(folder, *commands, **options):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    cluster = {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": str(len(commands))}
+    cluster = {
+        "JAX_COORDINATOR_ADDRESS": address,
+        "JAX_NUM_PROCESSES": str(len(commands)),
+    } | options
     return [
         Process(folder / f"host-{index}.log", *command, **cluster, JAX_PROCESS_ID=str(index))
         for index, command in enumerate(commands)
@@ -99,6 +102,23 @@ def test_fine_tuning_on_two_hosts_with_uneven_last_batches(toy, tmp_path):
         for each in (two, one)
     )
     assert len(ours) == 17 and ours == pytest.approx(theirs, abs=1e-5)
+
+
+def test_any_number_of_features_comes_back_in_order_on_two_hosts(tmp_path):
+    script = """
+import jax, numpy as np
+from pert_jax.tasks import batches, task
+from pert_jax.training import hosts, mesh
+hosts.start("cpu")
+devices = mesh.make_mesh()
+forward = jax.jit(lambda batch: batch["input_ids"], out_shardings=mesh.replicated(devices))
+for count in (1, 13, 17):
+    given = [np.full(3 + 7 * number % 29, number + 1) for number in range(count)]
+    found = batches.outputs([task.Feature(0, x, x, x) for x in given], forward, devices, 32)
+    assert [x.tolist() for x in found] == [x.tolist() for x in given]
+"""
+    for host in start_hosts(tmp_path, [], [], python=("-c", script)):
+        host.expect()
 
 
 def test_storage_that_is_not_shared_stops_every_host(toy, tmp_path):

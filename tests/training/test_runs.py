@@ -51,7 +51,7 @@ def test_a_model_learns_word_order(toy, tmp_path):
     assert last["eval/moved_accuracy"] > 0.35 > 5 * last["eval/chance_accuracy"]
 
 
-def test_killed_again_and_again_it_ends_bit_identical(toy, tmp_path):
+def test_killed_during_a_save_it_ends_bit_identical(toy, tmp_path):
     folder = tmp_path / "run"
 
     def is_saving_step_14():
