@@ -150,7 +150,7 @@ def test_files_that_are_no_tokenizer_are_refused(tmp_path):
 
 
 def test_boundaries_of_mixed_text():
-    text = "今天用iPhone13拍照。Dr. Smith's cat sat. It left."
+    text = "今天用iPhone13拍照。Dr. Smith's cat sat.\xa0It left."
     assert boundaries.split_sentences(text) == [
         "今天用iPhone13拍照。",
         "Dr. Smith's cat sat.",
