@@ -9,8 +9,8 @@ from flax import linen
 
 from pert_jax.model.spec import Architecture
 
-_DENSE = {"dtype": jnp.bfloat16}
-_NORM = {"dtype": jnp.bfloat16, "epsilon": 1e-12}
+_DENSE: dict[str, Any] = {"dtype": jnp.bfloat16}
+_NORM: dict[str, Any] = {"dtype": jnp.bfloat16, "epsilon": 1e-12}
 
 
 class PlainPert(linen.Module):

@@ -34,7 +34,8 @@ class Rows:
 
     def batches(self, seed: int, batch_size: int, first_step: int = 0) -> Iterator[np.ndarray]:
         """Endless [batch_size, seq_len] batches, each a pure function of the seed and its step."""
-        parts, needed = [], batch_size
+        parts: list[np.ndarray] = []
+        needed = batch_size
         for window in self._windows(seed, first_step * batch_size):
             while len(window) >= needed:
                 yield np.concatenate([*parts, window[:needed]])

@@ -88,8 +88,8 @@ class Model(nnx.Module):
 
     def __call__(self, batch: Batch, dropout: Dropout = NO_DROPOUT) -> Logits:
         """The head's logits, or with no head the encoder's output."""
-        inputs = (batch[name] for name in ("input_ids", "segment_ids", "type_ids", "position_ids"))
-        hidden_bnd = self.encoder(*inputs, dropout=dropout.fork(0))
+        names = ("input_ids", "segment_ids", "type_ids", "position_ids")
+        hidden_bnd = self.encoder(**{name: batch[name] for name in names}, dropout=dropout.fork(0))
         if self.predicts:
             return {name: self._predict(name, hidden_bnd, batch, dropout) for name in self.predicts}
         if self.task == "classify":

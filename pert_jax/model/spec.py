@@ -59,5 +59,5 @@ class ModelSpec:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "ModelSpec":
-        architecture = Architecture(**fields["architecture"])
-        return cls(**fields | {"architecture": architecture, "labels": tuple(fields["labels"])})
+        size, labels = Architecture(**fields["architecture"]), tuple(fields["labels"])
+        return cls(size, fields["task"], fields["seq_len"], labels, fields["options"])

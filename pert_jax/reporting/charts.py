@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 # Okabe and Ito's colours, which most colour-blind readers can tell apart, and three more.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-_COLOURS += ("#882255", "#999933", "#332288")
+_COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]
+_COLOURS += ["#882255", "#999933", "#332288"]
 
 
 @dataclasses.dataclass(frozen=True)

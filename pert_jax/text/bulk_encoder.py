@@ -22,6 +22,10 @@ _PIECES_A_CALL = 2048
 class BulkEncoder:
     """Unlike `Tokenizer.encode`, it reads "[SEP]" and its kind as plain text."""
 
+    _bounds: np.ndarray
+    _ids: np.ndarray
+    _offsets: np.ndarray
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         serialised = tokenizer.pipeline.to_str()
         layout = json.loads(serialised)
@@ -87,6 +91,6 @@ class BulkEncoder:
 
     def _forget(self) -> None:
         self._entry_of: dict[str, int] = {}
-        self._bounds = np.zeros(1, np.int64)  # Entry i's tokens are bounds[i]:bounds[i + 1]
+        self._bounds = np.zeros(1, np.int64)  # Where each entry's tokens start
         self._ids = np.zeros(0, np.int32)
         self._offsets = np.zeros(0, np.int32)

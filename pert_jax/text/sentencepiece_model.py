@@ -3,7 +3,7 @@
 import collections
 import io
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import regex
 import sentencepiece
@@ -16,7 +16,7 @@ from pert_jax.console import say
 from pert_jax.errors import InputError
 from pert_jax.text.tokenizer import CLS, MASK, PAD, SEP, SPECIAL_TOKENS, UNK, Tokenizer
 
-_PROTO: Any = sentencepiece_model_pb2.ModelProto
+_PROTO = cast(Any, sentencepiece_model_pb2).ModelProto
 _PIECE = _PROTO.SentencePiece
 _HAN = regex.compile(r"\p{Han}")
 # A Han character or a punctuation mark is never merged with its neighbour, so that an answer or

@@ -43,9 +43,8 @@ class Checkpoints:
         with self._writing():
             self._manager.save(step, args=ocp.args.Composite(**items), force=True)
 
-    def restore(self, abstract: State) -> State:
-        """The latest state, placed as `abstract` says, whichever mesh wrote it."""
-        step = self.latest_step
+    def restore(self, step: int, abstract: State) -> State:
+        """Places the state as `abstract` says, whichever mesh wrote it."""
         items = ocp.args.Composite(
             params=ocp.args.StandardRestore(abstract.params),
             optimizer=ocp.args.StandardRestore(abstract.optimizer),

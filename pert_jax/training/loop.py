@@ -39,7 +39,7 @@ def train(trainer: Trainer, job: Job, records: Records | None) -> tuple[State, d
     Returns the final state and the last values logged. Without `records`, nothing is written.
     """
     if records and (step := records.checkpoints.latest_step):
-        state = records.checkpoints.restore(trainer.abstract_state)
+        state = records.checkpoints.restore(step, trainer.abstract_state)
         loop = _Loop(trainer, job, records, step, records.checkpoints.notes())
         if step >= trainer.steps:
             say(f"{records.folder} has already finished, at step {step:,}.")
@@ -191,7 +191,8 @@ class _Speedometer:
         self._reset()
 
     def count(self, tokens: int) -> None:
-        self._steps, self._tokens = self._steps + 1, self._tokens + tokens
+        self._steps += 1
+        self._tokens += tokens
 
     def so_far(self) -> dict[str, float]:
         seconds = time.perf_counter() - self._since
@@ -212,7 +213,9 @@ class _Speedometer:
         self._since += time.perf_counter() - started
 
     def _reset(self) -> None:
-        self._since, self._steps, self._tokens = time.perf_counter(), 0, 0
+        self._since = time.perf_counter()
+        self._steps: int = 0
+        self._tokens: int = 0
 
 
 @contextlib.contextmanager

@@ -59,7 +59,7 @@ def _orthogonalise(matrices: Any, mesh: Mesh, dtype: DTypeLike) -> Any:
         stack = iteration.update(stack, iteration.init(stack))[0]
         for index, matrix in zip(indices, stack, strict=True):
             leaves[index] = matrix.astype(jnp.float32) * (_MUON_SIZE * math.sqrt(max(shape)))
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _is_layer_matrix(params: Any) -> Any:

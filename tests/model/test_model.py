@@ -96,6 +96,15 @@ def test_moved_and_kept_tokens_are_scored_apart():
     assert totals["chance_accuracy"][0] == pytest.approx(0.3)
 
 
+def test_bfloat16_is_close_to_float32():
+    batch, params = collate([[example(30, 4), example(14, 3)]], 64), random_params()
+    rough, exact = (
+        forward(params, batch, dtype=dtype)["position"][0, :7]
+        for dtype in (jnp.bfloat16, jnp.float32)
+    )
+    np.testing.assert_allclose(rough, exact, atol=0.05)
+
+
 def test_degenerate_rows_stay_finite_in_bfloat16():
     nothing, pair = np.zeros(0, int), np.array([1, 2])
     rows = [

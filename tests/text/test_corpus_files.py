@@ -105,7 +105,7 @@ def test_a_real_tensorflow_data_set(tmp_path, monkeypatch):
         data_dir=tmp_path,
         download_config=tfds.download.DownloadConfig(try_download_gcs=False),
     )
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path))  # Set by TFDS_DATA_DIR
     for source in ("tfds:two_texts", f"tfds:{builder.data_dir}"):
         assert sorted(Corpus(source)) == sorted(DOCUMENTS)
     (example,) = catalog.read_examples("classify", "tfds:two_texts", TaskOptions(), "eval")

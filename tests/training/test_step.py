@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import optax
 import pytest
 from small_models import assert_same_steps, random_params, take_steps, trainer, uneven_batch
 from toy_runs import Process
@@ -65,6 +66,25 @@ def test_biases_and_norms_are_not_decayed():
     )
     np.testing.assert_allclose(updates["dense"].pop("kernel"), -0.01 * params["dense"]["kernel"])
     assert not any(x.any() for x in jax.tree.leaves(updates))
+
+
+def test_muon_is_optaxs_on_the_layers_matrices_and_adamw_elsewhere():
+    params = random_params()
+    gradients = jax.tree.map(lambda x: x[::-1], params)
+
+    def update(optimizer):
+        return jax.jit(optimizer.update)(gradients, optimizer.init(params), params)[0]["encoder"]
+
+    def ours(name):
+        settings = TrainSettings(optimizer=name, learning_rate=1, weight_decay=0)
+        return update(make_optimizer(settings, 1, make_mesh(), np.float32))
+
+    muon, expected = ours("muon"), update(optax.contrib.muon(1.0, consistent_rms=0.2))
+    for name in ("query", "expand", "contract"):
+        found, wanted = (each["layers"]["1"][name]["kernel"] for each in (muon, expected))
+        np.testing.assert_allclose(found, wanted, atol=1e-4)
+    tables = (each["token_table"]["embedding"] for each in (muon, ours("adamw")))
+    np.testing.assert_allclose(*tables, atol=1e-6)
 
 
 def test_device_kinds_are_matched_whole():

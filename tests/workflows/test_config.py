@@ -19,6 +19,15 @@ def test_a_name_and_a_path_give_the_papers_recipe():
     assert (base.train.batch_size, base.train.steps * base.train.warmup) == (416, 10_000)
 
 
+def test_the_fast_variant_changes_the_recipe_and_not_the_model():
+    for name in ("tiny", "mini", "base", "large"):
+        plain, fast = load(name), load(f"{name}:fast")
+        assert (fast.model.layers, fast.data) == (plain.model.layers, plain.data)
+        assert (fast.train.optimizer, fast.model.dropout) == ("muon", 0)
+    with pytest.raises(InputError, match="no variant :quick"):
+        load("base:quick")
+
+
 def test_overrides_keep_their_text_and_replace_the_runs_length():
     found = load("tiny", "--config.data.source=a b/$x=[1]", "--config.train.epochs", "2")
     assert (found.data.source, found.train.steps, found.train.epochs) == ("a b/$x=[1]", 0, 2)
