@@ -33,7 +33,7 @@ from pert_jax.workflows.starting_point import StartingPoint, describe
 CORPUS_FOLDER = "corpus"
 _SAMPLES = 3
 _SAMPLE_LENGTHS = range(30, 130)  # Long enough to have moves, short enough to read
-_TRIAL_CPU_TOKENS = 1024
+_TRIAL_CPU_TOKENS = 512
 
 
 def pretrain(settings: PretrainSettings, folder: storage.Path) -> None:
