@@ -114,8 +114,8 @@ def count_cycles(program: str) -> tuple[int, dict[str, int]]:
         for line in bodies[name].splitlines():
             opcode = _search(_OPCODE, line)
             if opcode == "while":
-                trips = _trip_count(line, bodies[_search(r"condition=%([\w.-]+)", line)])
-                cycles += total(_search(r"body=%([\w.-]+)", line), times * trips)
+                test, body = (_search(rf"{key}=%([\w.-]+)", line) for key in ("condition", "body"))
+                cycles += total(body, times * _trip_count(line, bodies[test], bodies[body]))
             elif figure := re.search(r'"estimated_cycles":"(\d+)"', line):
                 cycles += times * int(figure[1])
             elif opcode == "call":
@@ -127,14 +127,25 @@ def count_cycles(program: str) -> tuple[int, dict[str, int]]:
     return total(next(name for is_entry, name, _ in found if is_entry), 1), dict(uncounted)
 
 
-def _trip_count(loop: str, condition: str) -> int:
+def _trip_count(loop: str, condition: str, body: str) -> int:
     if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop):
         return int(known[1])
-    # A scan counts up from zero to the one constant in its condition.
-    limits = re.findall(r"s32\[\]\S* constant\((\d+)\)", condition)
+    # A scan, or a product that the compiler overlaps with its traffic, counts up from zero to the
+    # one constant in its condition.
+    limits = re.findall(r"[su]32\[\]\S* constant\((\d+)\)", condition)
     if len(limits) != 1 or "direction=LT" not in condition:
         raise PertError("The compiled step has a loop of unknown length, so it has no estimate.")
-    return int(limits[0])
+    defined = dict(re.findall(r"%([\w.-]+) = (.*)", body))
+    results = re.findall(r"%([\w.-]+)", _search(r"ROOT .* tuple\((.*?)\)", body))
+    counter = results[int(_search(r"get-tuple-element\(.*\), index=(\d+)", condition))]
+
+    def stride(name: str) -> int:
+        if constant := re.search(r" constant\((\d+)\)", defined[name]):
+            return int(constant[1])
+        terms = re.search(r" (?:add|copy)\((.*?)\)", defined[name])
+        return sum(map(stride, re.findall(r"%([\w.-]+)", terms[1]))) if terms else 0
+
+    return math.ceil(int(limits[0]) / (stride(counter) or 1))
 
 
 def _bytes_wanted(message: str) -> int:

@@ -9,7 +9,7 @@ from toy_runs import Process, flags
 
 from pert_jax import quiet
 from pert_jax.errors import InputError
-from pert_jax.training.tpu_compiler import Slice
+from pert_jax.training.tpu_compiler import Slice, count_cycles
 
 needs_libtpu = pytest.mark.skipif(
     importlib.util.find_spec("libtpu") is None, reason="libtpu exists only for Linux on x86-64"
@@ -51,6 +51,30 @@ seconds = tpu_compiler.estimate(loop, x).cycles / chip.tpu.clock_hertz
 assert 0.7 < 30 * 2 * 4096**3 / seconds / chip.tpu.peak_flops < 1, seconds
 """
     Process(tmp_path / "log", python=("-c", script)).expect()
+
+
+def test_a_loop_that_counts_in_twos_makes_half_the_trips():
+    program = """
+%test (p: (f32[8], u32[])) -> pred[] {
+  %limit = u32[]{:T(128)} constant(8)
+  %i = u32[]{:T(128)} get-tuple-element(%p), index=1
+  ROOT %less = pred[]{:T(512)} compare(%i, %limit), direction=LT
+}
+%body (p: (f32[8], u32[])) -> (f32[8], u32[]) {
+  %j = u32[]{:T(128)} get-tuple-element(%p), index=1
+  %one = u32[]{:T(128)} constant(1)
+  %next = u32[]{:T(128)} add(%j, %one)
+  %after = u32[]{:T(128)} add(%next, %one)
+  %work = f32[8]{0} fusion(%p), backend_config={"estimated_cycles":"100"}
+  %sum = f32[8]{0} all-reduce(%work)
+  ROOT %both = (f32[8]{0}, u32[]{:T(128)}) tuple(%sum, /*index=1*/%after)
+}
+ENTRY %main (x: f32[8]) -> f32[8] {
+  %first = f32[8]{0} fusion(%x), backend_config={"estimated_cycles":"7"}
+  ROOT %loop = (f32[8]{0}, u32[]{:T(128)}) while(%start), condition=%test, body=%body
+}
+"""
+    assert count_cycles(program) == (407, {"all-reduce": 4})
 
 
 def test_slice_names():
