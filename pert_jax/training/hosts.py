@@ -66,7 +66,7 @@ def _use_compile_cache() -> None:
     if jax.process_count() > 1 and jax.default_backend() == "cpu":
         # A CPU program from the cache can deadlock in its exchanges with other hosts.
         jax.config.update("jax_enable_compilation_cache", False)
-    elif jax.config.jax_compilation_cache_dir is None:
+    elif jax.config.values["jax_compilation_cache_dir"] is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "pert_jax" / "xla"))
 
