@@ -75,6 +75,13 @@ def _set_up_process() -> None:
         if isinstance(stream, io.TextIOWrapper):  # Chinese must print under LC_ALL=C too.
             stream.reconfigure(encoding="utf-8", errors="replace")
     signal.signal(signal.SIGTERM, _interrupt)
+    sys.unraisablehook = _report_unraisable
+
+
+def _report_unraisable(event: Any) -> None:
+    # After one write fails, TensorStore complains so of every other that was under way.
+    if str(event.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(event)
 
 
 def _interrupt(*_: Any) -> None:

@@ -1,5 +1,6 @@
 """Messages and progress. Both go to stderr, so that stdout carries only data."""
 
+import os
 import sys
 import time
 
@@ -28,6 +29,11 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s"
 
 
+def _has_screen() -> bool:
+    """Some containers give a terminal with no lines, on which a bar would never show."""
+    return sys.stderr.isatty() and os.get_terminal_size(sys.stderr.fileno()).lines > 0
+
+
 class Progress:
     """A bar on a terminal; elsewhere a plain line now and then."""
 
@@ -36,7 +42,7 @@ class Progress:
         self._first: tuple[float, int] | None = None
         self._last_line = time.monotonic()
         self._bar = None
-        if sys.stderr.isatty() and not _muted:
+        if _has_screen() and not _muted:
             layout = "{desc} {percentage:3.0f}%|{bar}| {n:,}/{total:,}{postfix}"
             self._bar = tqdm(
                 desc=title,

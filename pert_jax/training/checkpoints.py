@@ -1,6 +1,8 @@
 """Asynchronous Orbax checkpoints. A step counts only once Orbax has committed it."""
 
 import contextlib
+import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -73,7 +75,7 @@ class Checkpoints:
             yield
         except (OSError, ValueError) as error:  # TensorStore reports I/O failures as ValueError.
             raise PertError(
-                f"Could not write a checkpoint in {self._folder}: {_first_line(error)} The "
+                f"Could not write a checkpoint in {self._folder}: {_cause(error)} The "
                 "earlier ones are kept. Check the free space and permissions, and run the same "
                 "command again."
             ) from None
@@ -111,10 +113,12 @@ def _reading(folder: storage.Path) -> Iterator[None]:
         yield
     except Exception as error:  # Orbax re-raises TensorStore's failures as plain Exception.
         raise InputError(
-            f"Could not read {folder}: {_first_line(error)} Copy it again, or move that step "
+            f"Could not read {folder}: {_cause(error)} Copy it again, or move that step "
             "away to use an earlier one."
         ) from None
 
 
-def _first_line(error: Exception) -> str:
+def _cause(error: Exception) -> str:
+    if number := re.search(r"(?:OS error |os_error_code=')(\d+)", str(error)):
+        return f"{os.strerror(int(number[1]))}."  # TensorStore buries it behind long paths.
     return str(error).partition("\n")[0].partition(" [")[0][:300].rstrip(".") + "."

@@ -3,6 +3,7 @@
 import io
 import random
 import unicodedata
+from pydoc_data.topics import topics
 
 import pytest
 import regex
@@ -106,12 +107,17 @@ def test_no_trained_piece_spans_two_han_characters(trained):
     assert not [piece for piece in pieces if regex.search(r"\p{Han}.|[^▁]\p{Han}", piece)]
 
 
+def test_common_words_are_whole_pieces():
+    tokenizer = sentencepiece_model.train(list(topics.values()), 1500)
+    words = ["This", "is", "more", "than", "that", "which", "they", "have"]
+    assert tokenizer.pieces(tokenizer.encode(" ".join(words)))[1:-1] == [f"▁{w}" for w in words]
+
+
 def test_sentencepiece_trains_on_long_lines_and_announces_a_small_vocabulary(capsys):
     line = corpus_text(100).replace("\n", " ")
     assert len(line.encode()) > 4192
     tokenizer = sentencepiece_model.train([line, line[5:]], 30_000)
     assert tokenizer.unk_id not in tokenizer.encode(line)
-    assert tokenizer.pieces(tokenizer.encode("That quiet child"))[2:-1] == ["▁quiet", "▁child"]
     assert (
         f"too small for 30,000 pieces: the vocabulary has {tokenizer.size}"
         in capsys.readouterr().err
