@@ -14,7 +14,7 @@ test: $(VENV)/development.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal
 
 # Pins what pyproject.toml asks for, on every platform and Python from 3.11. It needs uv.
 lock:

@@ -81,7 +81,7 @@ def test_muon_is_optaxs_on_the_layers_matrices_and_adamw_elsewhere():
 
     muon, expected = ours("muon"), update(optax.contrib.muon(1.0, consistent_rms=0.2))
     for name in ("query", "expand", "contract"):
-        found, wanted = (each["layers"]["1"][name]["kernel"] for each in (muon, expected))
+        found, wanted = (each["layers"]["0"][name]["kernel"] for each in (muon, expected))
         np.testing.assert_allclose(found, wanted, atol=1e-4)
     tables = (each["token_table"]["embedding"] for each in (muon, ours("adamw")))
     np.testing.assert_allclose(*tables, atol=1e-6)
