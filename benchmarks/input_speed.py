@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import transformers
 
 from benchmarks.measuring import VOCABULARIES, Folders, Row, alternate, overrides, pretraining
@@ -45,10 +44,9 @@ def pipeline_rows(folders: Folders) -> Iterator[Row]:
         )
         text = min(folders.corpus("en").iterdir()).read_text(encoding="utf-8")
         texts = [text[first : first + 4000] for first in range(0, 4000 * _ROWS, 4000)]
-        # Arrays, with the special tokens marked beforehand: the collator is fastest so.
-        wanted = {"return_offsets_mapping": True, "return_special_tokens_mask": True}
-        encoded = theirs(texts, padding=True, truncation=True, max_length=_LENGTH, **wanted)
-        examples = [{k: np.array(v[row]) for k, v in encoded.items()} for row in range(_ROWS)]
+        # Lists, because the collator is twice as slow on arrays.
+        encoded = theirs(texts, truncation=True, max_length=_LENGTH, return_offsets_mapping=True)
+        examples = [{name: each[row] for name, each in encoded.items()} for row in range(_ROWS)]
         # Ours is read for longer, so that what it builds during the peer's turn counts little.
         seconds = alternate(
             3,

@@ -21,7 +21,7 @@ from pert_jax.workflows import corpora
 from pert_jax.workflows.pretraining import pretrain
 
 _PAPER = {"model.init": "bert", "model.dropout": 0.1}
-PAPER_STEPS = 2000
+_PAPER_STEPS = 2000
 _SIZES: dict[str, dict[str, Any]] = {
     "tiny": {},
     "mini": {"data.vocab_size": 4096, "train.batch_size": 8, "train.warmup": 0.05},
@@ -80,25 +80,25 @@ def rows_for_mini(folders: Folders) -> Iterator[Row]:
 
 
 def compare(case: Case) -> Row:
-    paper_rate = case.best_rate("paper", PAPER_STEPS)
-    paper_losses = case.losses("paper", PAPER_STEPS, paper_rate)
-    goal, rate = statistics.mean(paper_losses), case.best_rate("fast", PAPER_STEPS // 8)
-    lengths = (round(PAPER_STEPS / math.sqrt(2) ** power) for power in range(10, -1, -1))
+    paper_rate = case.best_rate("paper", _PAPER_STEPS)
+    paper_losses = case.losses("paper", _PAPER_STEPS, paper_rate)
+    goal, rate = statistics.mean(paper_losses), case.best_rate("fast", _PAPER_STEPS // 8)
+    lengths = (round(_PAPER_STEPS / math.sqrt(2) ** power) for power in range(10, -1, -1))
     steps = next(
         steps
         for steps in lengths
         if case.loss("fast", steps, rate) <= goal
         and statistics.mean(case.losses("fast", steps, rate)) <= goal
     )
-    recipes = (("fast", steps, rate), ("paper", PAPER_STEPS, paper_rate))
+    recipes = (("fast", steps, rate), ("paper", _PAPER_STEPS, paper_rate))
     vocab_size = Store.open(case.corpus).tokenizer().size
     ours, theirs = alternate(40, *(our_step(case.settings(*r, 0), vocab_size) for r in recipes))
     details = {
-        "paper": {"steps": PAPER_STEPS, "learning_rate": paper_rate, "losses": paper_losses},
+        "paper": {"steps": _PAPER_STEPS, "learning_rate": paper_rate, "losses": paper_losses},
         "fast": {"steps": steps, "learning_rate": rate, "losses": case.losses(*recipes[0])},
     }
     measure = f"Time to loss {goal:.2f}, {case.size}, {case.language}"
-    return Row(measure, "s", ours * steps, theirs * PAPER_STEPS, details=details)
+    return Row(measure, "s", ours * steps, theirs * _PAPER_STEPS, details=details)
 
 
 def _descend(loss_at: Callable[[float], float], rate: float) -> float:

@@ -27,7 +27,7 @@ def pretraining_config() -> ConfigDict:
 
 
 def apply_variant(config: ConfigDict, variant: str, fast_learning_rate: float) -> ConfigDict:
-    """`:fast` is the tuned recipe of docs/performance.md."""
+    """`:fast` is the recipe of docs/performance.md."""
     if variant == "fast":
         config.model.update(init="neighbour", dropout=0.0)
         config.train.update(optimizer="muon", learning_rate=fast_learning_rate, fsdp=True)
