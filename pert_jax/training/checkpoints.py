@@ -1,6 +1,7 @@
 """Asynchronous Orbax checkpoints. A step counts only once Orbax has committed it."""
 
 import contextlib
+import copy
 import os
 import re
 from collections.abc import Iterator
@@ -39,6 +40,7 @@ class Checkpoints:
                 f"The weights are not finite at step {step:,}, so they were not saved. Lower "
                 "train.learning_rate and run again: earlier checkpoints are kept."
             )
+        notes = copy.deepcopy(notes)  # Orbax reads them later, while training goes on.
         items = {"params": ocp.args.StandardSave(params), "notes": ocp.args.JsonSave(notes)}
         if optimizer is not None:
             items["optimizer"] = ocp.args.StandardSave(optimizer)

@@ -9,6 +9,7 @@ import http.server
 import itertools
 import json
 import re
+import sys
 import threading
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -21,6 +22,10 @@ class Bucket(http.server.ThreadingHTTPServer):
         self.objects, self.uploads = {}, {}  # name: (content, generation)
         self.numbers, self.lock = itertools.count(1), threading.Lock()
         threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def handle_error(self, *arguments):
+        if not isinstance(sys.exception(), ConnectionError):  # Clients cancel their reads.
+            super().handle_error(*arguments)
 
     def environment(self):
         """Sends every client here, its search for credentials included."""

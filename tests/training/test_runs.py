@@ -15,7 +15,7 @@ from toy_runs import Process, corpus_text, flags, metrics, run, weights, write_v
 from pert_jax import locks, storage
 from pert_jax.errors import InputError, Interrupted, PertError
 from pert_jax.training import hardware, loop
-from pert_jax.training.checkpoints import saved_steps
+from pert_jax.training.checkpoints import Checkpoints, saved_steps
 
 
 def steps_in(folder):
@@ -107,6 +107,14 @@ main()
     run(*arguments)
     assert steps_in(folder) == [20]
     assert np.array_equal(weights(folder), weights(toy.run))
+
+
+def test_a_checkpoint_holds_its_notes_as_they_were_when_it_began(tmp_path):
+    checkpoints, notes = Checkpoints(storage.path(tmp_path), keep=1), {"sums": {}}
+    checkpoints.save(1, notes, {"weight": jnp.ones(2)})
+    notes["sums"]["loss"] = [1, 1]
+    checkpoints.wait()
+    assert checkpoints.notes() == {"sums": {}}
 
 
 def poison(state):
