@@ -15,6 +15,7 @@ _CLASS_PATTERNS = {
     _MARK: r"[\p{M}\u00ad\u200c\u200d]+",
     _SPACE: r"[\s\p{Cc}\u200b\ufeff]+",
 }
+_HAN_CHARACTER = regex.compile(r"\p{Han}")
 # Scripts and punctuation that are written without spaces.
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\u3000-\u303f\uff00-\uffef]")
 _SENTENCE_END = re.compile(
@@ -93,7 +94,8 @@ def _jieba_cuts(text: str) -> np.ndarray:
     # Line by line, so that the English lines of a mixed corpus cost nothing.
     lengths: list[int] = []
     for line in text.split("\n"):
-        lengths += [len(line)] if line.isascii() else map(len, rjieba.cut(line))
+        has_han = not line.isascii() and _HAN_CHARACTER.search(line)
+        lengths += map(len, rjieba.cut(line)) if has_han else [len(line)]
         lengths.append(1)
     cuts = np.cumsum(lengths)
     return cuts[cuts < len(text)]

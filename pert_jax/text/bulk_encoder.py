@@ -4,6 +4,7 @@ Text is cut wherever the pipeline would cut it anyway. Each distinct piece goes 
 pipeline once, and NumPy assembles the rest.
 """
 
+import collections
 import itertools
 import json
 import string
@@ -71,8 +72,8 @@ class BulkEncoder:
         """Each piece's place in the cache, after adding those that it lacks."""
         if len(self._ids) > _MOST_CACHED_TOKENS:
             self._forget()
-        new = list(set(pieces).difference(self._entry_of))
-        self._entry_of.update(zip(new, itertools.count(len(self._entry_of))))
+        entries = np.fromiter(map(self._entry_of.__getitem__, pieces), np.int64, len(pieces))
+        new = list(itertools.islice(self._entry_of, len(self._bounds) - 1, None))
         ids: list[int] = []
         offsets: list[int] = []
         ends = []
@@ -87,10 +88,11 @@ class BulkEncoder:
         self._bounds = np.concatenate([self._bounds, len(self._ids) + np.array(ends, np.int64)])
         self._ids = np.concatenate([self._ids, new_ids])
         self._offsets = np.concatenate([self._offsets, np.array(offsets, np.int32)])
-        return np.fromiter(map(self._entry_of.__getitem__, pieces), np.int64, len(pieces))
+        return entries
 
     def _forget(self) -> None:
-        self._entry_of: dict[str, int] = {}
+        # A piece that it lacks gets the next number.
+        self._entry_of: dict[str, int] = collections.defaultdict(itertools.count().__next__)
         self._bounds = np.zeros(1, np.int64)  # Where each entry's tokens start
         self._ids = np.zeros(0, np.int32)
         self._offsets = np.zeros(0, np.int32)
