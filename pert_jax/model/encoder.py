@@ -55,32 +55,46 @@ class Layer(nnx.Module):
         self.output_norm = layer_norm(size, dtype, rngs)
 
     def __call__(self, x_bnd: jax.Array, segment_ids: jax.Array, dropout: Dropout) -> jax.Array:
-        attended_bnd = self.attention_out(self._attend(x_bnd, segment_ids, dropout.fork(0)))
+        attended_bnd = self._attend(x_bnd, segment_ids, dropout.fork(0))
         x_bnd = self.attention_norm(x_bnd + dropout.fork(1)(attended_bnd))
         fed_bnd = self.contract(ACTIVATIONS[self.size.activation](self.expand(x_bnd)))
         return self.output_norm(x_bnd + dropout.fork(2)(fed_bnd))
 
     def _attend(self, x_bnd: jax.Array, segment_ids: jax.Array, dropout: Dropout) -> jax.Array:
-        query_bnhe, key_bmhe, value_bmhe = (
-            project(x_bnd).reshape(*x_bnd.shape[:2], self.size.heads, -1)
-            for project in (self.query, self.key, self.value)
-        )
-        query_bnhe = query_bnhe * query_bnhe.shape[-1] ** -0.5
-        scores_bhnm = jnp.einsum("bnhe,bmhe->bhnm", query_bnhe, key_bmhe)
+        """Each product writes the layout that the next one reads, so a TPU copies little."""
+        dtype, heads = x_bnd.dtype, self.size.heads
+
+        def project(linear: nnx.Linear, with_bias: bool = True, ones: int = 0) -> jax.Array:
+            kernel_dhe = linear.kernel[...].astype(dtype).reshape(self.size.hidden, heads, -1)
+            kernel_dhe = jnp.pad(kernel_dhe, [(0, 0), (0, 0), (0, ones)])
+            projected_bhne = jnp.einsum("bnd,dhe->bhne", x_bnd, kernel_dhe)
+            bias_h1e = _bias(linear, dtype).reshape(heads, 1, -1)
+            bias_h1e = jnp.pad(bias_h1e, [(0, 0), (0, 0), (0, ones)], constant_values=1)
+            return projected_bhne + bias_h1e if with_bias else projected_bhne
+
+        query_bhne = project(self.query) * (self.size.hidden // heads) ** -0.5
+        # The keys' bias would add one number to all of a query's scores, which the softmax undoes.
+        scores_bhnm = jnp.einsum("bhne,bhme->bhnm", query_bhne, project(self.key, with_bias=False))
         is_visible_b1nm = segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
         # Added and not selected, so that the backward pass needs no mask.
-        scores_bhnm += jnp.where(is_visible_b1nm, 0, MASKED).astype(scores_bhnm.dtype)
+        scores_bhnm += jnp.where(is_visible_b1nm, 0, MASKED).astype(dtype)
         # A softmax that divides after the product with the values, where the tensor is small.
         largest_bhn1 = jax.lax.stop_gradient(scores_bhnm).max(-1, keepdims=True)
         weights_bhnm = jnp.exp(scores_bhnm - largest_bhn1)
-        if dropout.rate or x_bnd.dtype == jnp.float32:
-            totals_bnh1 = weights_bhnm.sum(-1, jnp.float32).swapaxes(1, 2)[..., None]
-            mixed_bnhe = jnp.einsum("bhnm,bmhe->bnhe", dropout(weights_bhnm), value_bmhe)
+        if dropout.rate or dtype == jnp.float32:
+            totals_bhn1 = weights_bhnm.sum(-1, jnp.float32)[..., None]
+            mixed_bhne = jnp.einsum("bhnm,bhme->bhne", dropout(weights_bhnm), project(self.value))
         else:  # A matrix unit is wider than a head, so it sums a column of ones for nothing.
-            value_bmhe = jnp.pad(value_bmhe, [(0, 0)] * 3 + [(0, 1)], constant_values=1)
-            both_bnhe = jnp.einsum("bhnm,bmhe->bnhe", weights_bhnm, value_bmhe)
-            mixed_bnhe, totals_bnh1 = both_bnhe[..., :-1], both_bnhe[..., -1:].astype(jnp.float32)
-        return (mixed_bnhe / totals_bnh1).astype(x_bnd.dtype).reshape(x_bnd.shape)
+            both_bhne = jnp.einsum("bhnm,bhme->bhne", weights_bhnm, project(self.value, ones=1))
+            mixed_bhne, totals_bhn1 = jnp.split(both_bhne, [both_bhne.shape[3] - 1], axis=3)
+        mixed_bhne = (mixed_bhne / totals_bhn1.astype(jnp.float32)).astype(dtype)
+        out_hed = self.attention_out.kernel[...].astype(dtype).reshape(heads, -1, self.size.hidden)
+        return jnp.einsum("bhne,hed->bnd", mixed_bhne, out_hed) + _bias(self.attention_out, dtype)
+
+
+def _bias(linear: nnx.Linear, dtype: DTypeLike) -> jax.Array:
+    assert linear.bias is not None
+    return linear.bias[...].astype(dtype)
 
 
 class Encoder(nnx.Module):
