@@ -104,7 +104,10 @@ def bytes_a_chip(tree: Any) -> int:
 
 
 def count_cycles(program: str) -> tuple[int, dict[str, int]]:
-    """Sums the figures in a compiled program's text, a loop's body once for each trip."""
+    """Sums the figures in a compiled program's text, a loop's body once for each trip.
+
+    Of a branch, the costlier side counts.
+    """
     found = _COMPUTATION.findall(program)
     bodies = {name: body for _, name, body in found}
     uncounted: collections.Counter[str] = collections.Counter()
@@ -116,6 +119,9 @@ def count_cycles(program: str) -> tuple[int, dict[str, int]]:
             if opcode == "while":
                 test, body = (_search(rf"{key}=%([\w.-]+)", line) for key in ("condition", "body"))
                 cycles += total(body, times * _trip_count(line, bodies[test], bodies[body]))
+            elif opcode == "conditional":
+                branches = re.findall(r"%([\w.-]+)", _search(r"_computations?=(.*)", line))
+                cycles += max(total(branch, times) for branch in branches)
             elif figure := re.search(r'"estimated_cycles":"(\d+)"', line):
                 cycles += times * int(figure[1])
             elif opcode == "call":

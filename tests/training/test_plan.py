@@ -77,6 +77,21 @@ ENTRY %main (x: f32[8]) -> f32[8] {
     assert count_cycles(program) == (407, {"all-reduce": 4})
 
 
+def test_a_branch_counts_as_its_costlier_side():
+    program = """
+%cheap (p: f32[8]) -> f32[8] {
+  ROOT %work = f32[8]{0} fusion(%p), backend_config={"estimated_cycles":"10"}
+}
+%costly (p: f32[8]) -> f32[8] {
+  ROOT %work = f32[8]{0} fusion(%p), backend_config={"estimated_cycles":"100"}
+}
+ENTRY %main (x: f32[8]) -> f32[8] {
+  ROOT %either = f32[8]{0} conditional(%i, %x, %x), branch_computations={%cheap, %costly}
+}
+"""
+    assert count_cycles(program) == (100, {})
+
+
 def test_slice_names():
     names = ("v4-8", "v5litepod-16", "v5e-16", "v5p-8", "v6e-8")
     assert [Slice.named(name).chips for name in names] == [4, 16, 16, 4, 8]
