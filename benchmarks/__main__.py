@@ -29,6 +29,7 @@ _BENCHMARKS = {  # Each is imported only when it runs, since some need PyTorch a
     "finetune": ("fine_tuning", "rows"),
     "recipe": ("time_to_loss", "rows"),
     "recipe-mini": ("time_to_loss", "rows_for_mini"),
+    "recipe-finetune": ("transfer", "rows"),
 }
 _WITHOUT_DATA = {"tpu", "cpu"}
 

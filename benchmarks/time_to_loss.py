@@ -1,12 +1,12 @@
 """Training time to one held-out loss: the fast recipe against the paper's.
 
 The paper's recipe trains for a set number of steps at its best learning rate, and its mean final
-loss is the goal. The fast recipe gets whole runs of rising length until its mean reaches that.
+loss is the goal. The fast recipe gets the shortest whole run whose mean reaches that.
 """
 
 import dataclasses
 import functools
-import math
+import itertools
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,7 +21,10 @@ from pert_jax.workflows import corpora
 from pert_jax.workflows.pretraining import pretrain
 
 _PAPER = {"model.init": "bert", "model.dropout": 0.1}
-_PAPER_STEPS = 2000
+PAPER_STEPS = {"tiny": 2000, "mini": 600}
+_FIRST_PAPER_RATE = {"tiny": 1e-3, "mini": 5e-4}
+_SHORTENINGS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 30)  # The fast runs that may be tried
+_FIRST_SHORTENING = 8
 _SIZES: dict[str, dict[str, Any]] = {
     "tiny": {},
     "mini": {"data.vocab_size": 4096, "train.batch_size": 8, "train.warmup": 0.05},
@@ -66,8 +69,16 @@ class Case:
         return [self.loss(recipe, steps, rate, seed) for seed in range(self.seeds)]
 
     def best_rate(self, recipe: str, steps: int) -> float:
-        first = pretraining(self.size if recipe == "paper" else f"{self.size}:fast", {})
-        return _descend(functools.partial(self.loss, recipe, steps), first.train.learning_rate)
+        rate = _FIRST_PAPER_RATE[self.size]
+        if recipe == "fast":
+            rate = pretraining(f"{self.size}:fast", {}).train.learning_rate
+        return _descend(functools.partial(self.loss, recipe, steps), rate)
+
+    def step_seconds(self) -> list[float]:
+        """Of the fast recipe and of the paper's."""
+        vocab_size = Store.open(self.corpus).tokenizer().size
+        recipes = (self.settings(recipe, 1000, 1e-3, 0) for recipe in ("fast", "paper"))
+        return alternate(40, *(our_step(settings, vocab_size) for settings in recipes))
 
 
 def rows(folders: Folders) -> Iterator[Row]:
@@ -80,25 +91,28 @@ def rows_for_mini(folders: Folders) -> Iterator[Row]:
 
 
 def compare(case: Case) -> Row:
-    paper_rate = case.best_rate("paper", _PAPER_STEPS)
-    paper_losses = case.losses("paper", _PAPER_STEPS, paper_rate)
-    goal, rate = statistics.mean(paper_losses), case.best_rate("fast", _PAPER_STEPS // 8)
-    lengths = (round(_PAPER_STEPS / math.sqrt(2) ** power) for power in range(10, -1, -1))
-    steps = next(
-        steps
-        for steps in lengths
-        if case.loss("fast", steps, rate) <= goal
-        and statistics.mean(case.losses("fast", steps, rate)) <= goal
-    )
-    recipes = (("fast", steps, rate), ("paper", _PAPER_STEPS, paper_rate))
-    vocab_size = Store.open(case.corpus).tokenizer().size
-    ours, theirs = alternate(40, *(our_step(case.settings(*r, 0), vocab_size) for r in recipes))
+    paper_steps = PAPER_STEPS[case.size]
+    paper_rate = case.best_rate("paper", paper_steps)
+    paper_losses = case.losses("paper", paper_steps, paper_rate)
+    goal = statistics.mean(paper_losses)
+    rate = case.best_rate("fast", paper_steps // _FIRST_SHORTENING)
+
+    def reaches(shortening: int) -> bool:
+        return statistics.mean(case.losses("fast", paper_steps // shortening, rate)) <= goal
+
+    first = _SHORTENINGS.index(_FIRST_SHORTENING)
+    if reaches(_FIRST_SHORTENING):
+        *_, shortening = itertools.takewhile(reaches, _SHORTENINGS[first:])
+    else:
+        shortening = next(filter(reaches, _SHORTENINGS[first::-1]))
+    steps = paper_steps // shortening
+    ours, theirs = case.step_seconds()
     details = {
-        "paper": {"steps": _PAPER_STEPS, "learning_rate": paper_rate, "losses": paper_losses},
-        "fast": {"steps": steps, "learning_rate": rate, "losses": case.losses(*recipes[0])},
+        "paper": {"steps": paper_steps, "learning_rate": paper_rate, "losses": paper_losses},
+        "fast": {"steps": steps, "learning_rate": rate, "losses": case.losses("fast", steps, rate)},
     }
     measure = f"Time to loss {goal:.2f}, {case.size}, {case.language}"
-    return Row(measure, "s", ours * steps, theirs * _PAPER_STEPS, details=details)
+    return Row(measure, "s", ours * steps, theirs * paper_steps, details=details)
 
 
 def _descend(loss_at: Callable[[float], float], rate: float) -> float:

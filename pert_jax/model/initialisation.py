@@ -12,7 +12,7 @@ from pert_jax.model.spec import ModelSpec
 _SCALE = 0.02
 _WAVE_AMPLITUDE = 1.8 * _SCALE
 _HIGHEST_FREQUENCY = 0.9 * np.pi
-_ATTENTION_GAIN = 0.8
+_ATTENTION_GAIN = 1.5
 
 
 def initial_params(spec: ModelSpec, seed: int, init: str, given: Params | None = None) -> Params:
@@ -64,11 +64,15 @@ def _attend_to_neighbours(encoder: Params, spec: ModelSpec) -> None:
     for table in ("token_table", "type_table"):
         encoder[table]["embedding"][:, :waves] = 0
 
+    lower = [encoder["layers"][str(number)] for number in range(max(size.layers // 2, 1))]
+    for layer in lower:
+        # At BERT's scale, next to nothing of what a head sees would reach the token.
+        layer["value"]["kernel"] *= size.hidden**-0.5 / _SCALE
+        layer["attention_out"]["kernel"] *= (size.hidden * len(lower)) ** -0.5 / _SCALE
     for head in range(size.heads):
         offset = (head // 2 + 1) * (1 if head % 2 else -1)
         cos, sin = np.diag(np.cos(offset * frequencies)), np.diag(np.sin(offset * frequencies))
         block = np.s_[:waves, head * width : head * width + waves]
-        for number in range(max(size.layers // 2, 1)):
-            layer = encoder["layers"][str(number)]
+        for layer in lower:
             layer["key"]["kernel"][block] += _ATTENTION_GAIN * np.eye(waves)
             layer["query"]["kernel"][block] += _ATTENTION_GAIN * np.block([[cos, -sin], [sin, cos]])

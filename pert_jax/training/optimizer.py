@@ -13,8 +13,9 @@ from jax.typing import DTypeLike
 from pert_jax.settings import TrainSettings
 from pert_jax.training.mesh import by_rows
 
-_MUON_SIZE = 0.2  # The root mean square of a typical AdamW update, so that one rate serves both
-_MOMENTUM = 0.95
+_MUON_GAIN = 10  # Muon's own rate, as a multiple of the one that suits the embeddings
+_MOMENTUM = 0.9
+_NEWTON_SCHULZ, _NEWTON_SCHULZ_STEPS = (3.4445, -4.7750, 2.0315), 3
 
 
 def learning_rate_schedule(settings: TrainSettings, steps: int) -> optax.Schedule:
@@ -49,17 +50,32 @@ def _orthogonalise(matrices: Any, mesh: Mesh, dtype: DTypeLike) -> Any:
     by_shape = collections.defaultdict(list)
     for index, leaf in enumerate(leaves):
         by_shape[leaf.shape].append(index)
-    # With no momentum of its own, this is Optax's Newton-Schulz iteration alone.
-    iteration = optax.contrib.scale_by_muon(
-        beta=0.0, nesterov=False, weight_dimension_numbers=optax.contrib.MuonDimensionNumbers(1, 2)
-    )
     for shape, indices in by_shape.items():
         stack = jnp.stack([leaves[index].astype(dtype) for index in indices])
-        stack = jax.lax.with_sharding_constraint(stack, by_rows(mesh))
-        stack = iteration.update(stack, iteration.init(stack))[0]
+        stack = _newton_schulz(jax.lax.with_sharding_constraint(stack, by_rows(mesh)))
+        gain = _MUON_GAIN * math.sqrt(max(shape) / min(shape))
         for index, matrix in zip(indices, stack, strict=True):
-            leaves[index] = matrix.astype(jnp.float32) * (_MUON_SIZE * math.sqrt(max(shape)))
+            leaves[index] = matrix.astype(jnp.float32) * gain
     return jax.tree.unflatten(structure, leaves)
+
+
+def _newton_schulz(x_smn: jax.Array) -> jax.Array:
+    """Pushes each matrix's singular values towards 1, as Optax's "schatten" iteration does.
+
+    That one branches inside a loop, which keeps the TPU compiler from fusing it.
+    """
+    if x_smn.shape[1] > x_smn.shape[2]:
+        return _newton_schulz(x_smn.mT).mT
+    a, b, c = _NEWTON_SCHULZ
+    for number in range(_NEWTON_SCHULZ_STEPS):
+        gram_smm, scale = x_smn @ x_smn.mT, jnp.ones((), x_smn.dtype)
+        if number == 0:  # A tighter bound on the largest singular value than x's own norm
+            size = jnp.linalg.norm(gram_smm.astype(jnp.float32), axis=(1, 2), keepdims=True) + 1e-8
+            gram_smm = (gram_smm / size).astype(x_smn.dtype)
+            scale = jax.lax.rsqrt(size).astype(x_smn.dtype)
+        identity = jnp.eye(x_smn.shape[1], dtype=x_smn.dtype)
+        x_smn = (scale * (a * identity + b * gram_smm + c * (gram_smm @ gram_smm))) @ x_smn
+    return x_smn
 
 
 def _is_layer_matrix(params: Any) -> Any:

@@ -79,7 +79,10 @@ def test_muon_is_optaxs_on_the_layers_matrices_and_adamw_elsewhere():
         settings = TrainSettings(optimizer=name, learning_rate=1, weight_decay=0)
         return update(make_optimizer(settings, 1, make_mesh(), np.float32))
 
-    muon, expected = ours("muon"), update(optax.contrib.muon(1.0, consistent_rms=0.2))
+    # Optax scales by sqrt(longer side), and we by 10 sqrt(longer side / hidden).
+    size = 10 / len(params["encoder"]["layers"]["0"]["query"]["kernel"]) ** 0.5
+    theirs = optax.contrib.muon(1.0, ns_steps=3, preconditioning="schatten", consistent_rms=size)
+    muon, expected = ours("muon"), update(theirs)
     for name in ("query", "expand", "contract"):
         found, wanted = (each["layers"]["0"][name]["kernel"] for each in (muon, expected))
         np.testing.assert_allclose(found, wanted, atol=1e-4)
