@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pert_jax import command
 from pert_jax.errors import InputError
 
-COMMANDS = ("train", "prepare", "show", "export", "finetune", "predict", "plan", "report")
+COMMANDS = ("train", "prepare", "show", "export", "finetune", "predict", "plan", "report", "study")
 
 
 def dispatch(argv: Sequence[str]) -> None:

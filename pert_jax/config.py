@@ -13,9 +13,15 @@ from ml_collections import ConfigDict, config_dict, config_flags
 from pert_jax import settings as keys
 from pert_jax.errors import InputError
 from pert_jax.settings import PretrainSettings
+from pert_jax.studies.settings import StudySettings
 from pert_jax.tasks.finetune_settings import FinetuneSettings
 
-Settings = TypeVar("Settings", PretrainSettings, FinetuneSettings)
+Settings = TypeVar("Settings", PretrainSettings, FinetuneSettings, StudySettings)
+_KINDS = {  # A key that only this kind of config has, its name, and its command
+    PretrainSettings: ("objective", "pretraining", "train"),
+    FinetuneSettings: ("task", "fine-tuning", "finetune"),
+    StudySettings: ("ablations", "study", "study"),
+}
 _PACKAGE = pathlib.Path(__file__).parent
 # A wheel carries the configs inside the package; a checkout has them beside it.
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -39,6 +45,11 @@ def apply_variant(config: ConfigDict, variant: str, fast_learning_rate: float) -
 def finetuning_config(task: str) -> ConfigDict:
     """Every fine-tuning key at its default."""
     return as_config(FinetuneSettings(task=task))
+
+
+def study_config() -> ConfigDict:
+    """Every study key at its default."""
+    return as_config(StudySettings())
 
 
 def as_config(settings: Any) -> ConfigDict:
@@ -72,11 +83,9 @@ def load(kind: type[Settings], argument: str, overrides: Sequence[str] = ()) -> 
         ) from None
     if not isinstance(config, ConfigDict):
         raise InputError(f"get_config() in {argument} must return a ConfigDict.")
-    if ("task" in config) != (kind is FinetuneSettings):
-        purpose, command = (
-            ("fine-tuning", "finetune") if "task" in config else ("pretraining", "train")
-        )
-        raise InputError(f"{argument} is a {purpose} config. Give it to `{command}`.")
+    for other, (mark, purpose, command) in _KINDS.items():
+        if mark in config and other is not kind:
+            raise InputError(f"{argument} is a {purpose} config. Give it to `{command}`.")
     return override(keys.from_dict(kind, config.to_dict()), overrides)
 
 
@@ -90,9 +99,9 @@ def override(settings: Settings, overrides: Sequence[str]) -> Settings:
             near = difflib.get_close_matches(name, known, 1)
             hint = f"Did you mean {near[0]}?" if near else f"The keys are: {', '.join(known)}."
             raise InputError(f"There is no config key {name}. {hint}")
-    for given, other in (("steps", "epochs"), ("epochs", "steps")):
-        if f"train.{given}" in named:  # It replaces the config's own way to set the length.
-            config.train[other] = 0
+        section, _, leaf = name.rpartition(".")
+        if leaf in ("steps", "epochs"):  # It replaces the config's own way to set the length.
+            config[section].update(steps=0, epochs=0)
     argv, parser = ["pert-jax", *overrides], flags.FlagValues()
     try:
         config_flags.DEFINE_config_dict("config", config, flag_values=parser, sys_argv=argv)

@@ -85,9 +85,12 @@ class SelectionSettings:
         """floor(rate * length) in integers: in floats, 0.15 * 20 may fall short of 3."""
         return length * round(self.rate * 10_000) // 10_000
 
+    def most_selected(self, seq_len: int) -> int:
+        return max(self.budget(seq_len), 1)
+
     def slots(self, seq_len: int) -> int:
         """The most tokens of a row that are predicted."""
-        return max(self.budget(seq_len), 1)
+        return self.most_selected(seq_len)
 
     @property
     def problem(self) -> str | None:
@@ -105,7 +108,7 @@ class PerlmSettings(SelectionSettings):
     candidates: str = key("all", one_of=("all", "selected"))  # The tokens that can be pointed at
 
     def slots(self, seq_len: int) -> int:
-        return seq_len if self.predict_at == "all" else super().slots(seq_len)
+        return seq_len if self.predict_at == "all" else self.most_selected(seq_len)
 
     @property
     def problem(self) -> str | None:
@@ -155,13 +158,19 @@ class TrainSettings:
 
 
 @dataclasses.dataclass(frozen=True)
-class PretrainSettings:
-    seed: int = key(0, high=2**31 - 1)
-    init_from: str = ""
-    objective: str = key("perlm", one_of=("perlm", "mlm"))
+class PretrainRecipe:
+    """What the pretraining runs of a study share."""
+
+    seed: int = key(0, high=2**31 - 1000)
     eval_rows: int = key(1024, low=1)
     data: CorpusSettings = CorpusSettings()
     model: ModelSettings = ModelSettings()
     perlm: PerlmSettings = PerlmSettings()
     mlm: MlmSettings = MlmSettings()
     train: TrainSettings = TrainSettings()
+
+
+@dataclasses.dataclass(frozen=True)
+class PretrainSettings(PretrainRecipe):
+    init_from: str = ""
+    objective: str = key("perlm", one_of=("perlm", "mlm"))

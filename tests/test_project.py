@@ -16,6 +16,7 @@ from pert_jax.__main__ import COMMANDS
 LAYERS = [
     {"__main__", "__init__", *COMMANDS},
     {"api", "config", "command"},
+    {"studies"},
     {"reporting"},
     {"workflows"},
     {"tasks"},
@@ -74,6 +75,11 @@ def test_every_config_key_is_documented():
     for keys in (config.pretraining_config(), config.finetuning_config("qa")):
         for name in config.key_names(keys.to_dict()):
             assert f"`{name}`" in text
+    for name in config.key_names(config.study_config().to_dict()):
+        task, _, key = name.partition(".")
+        assert (
+            f"`{name}`" in text or (f"`{task}`" in text and f"`{key}`" in text) or key == "dropout"
+        )
 
 
 def test_links_between_pages_resolve():

@@ -2,7 +2,7 @@
 
 from pert_jax.data import selection
 from pert_jax.data.selection import Layout, Noise, Tensor, tf
-from pert_jax.settings import PerlmSettings, SelectionSettings
+from pert_jax.settings import PerlmSettings
 
 
 def shuffle(layout: Layout, noise: Noise, settings: PerlmSettings) -> dict[str, Tensor]:
@@ -11,7 +11,7 @@ def shuffle(layout: Layout, noise: Noise, settings: PerlmSettings) -> dict[str, 
     Positions and targets are columns of the row.
     """
     length = layout.ids.shape[1]
-    slots = SelectionSettings.slots(settings, length)
+    slots = settings.most_selected(length)
     is_selected, starts_span = selection.select(layout, noise(2, length), settings)
     positions, is_target = selection.compact(is_selected, slots)
     starts_scope = {

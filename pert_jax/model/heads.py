@@ -20,6 +20,12 @@ Batch = Mapping[str, Any]
 Logits = Any  # An array; in pretraining, a dict of them under "position" and "token"
 
 
+def at_slots(values_bn: jax.Array, batch: Batch) -> jax.Array:
+    """[b, k, ...] the values of a [b, n, ...] array at the predicted positions."""
+    positions_bk = jnp.expand_dims(batch["positions"], range(2, values_bn.ndim))
+    return jnp.take_along_axis(values_bn, positions_bk, axis=1)
+
+
 class PointerHead(nnx.Module):
     def __init__(self, spec: ModelSpec, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         size = spec.architecture
@@ -30,14 +36,13 @@ class PointerHead(nnx.Module):
 
     def __call__(self, hidden_bnd: jax.Array, batch: Batch, dropout: Dropout) -> jax.Array:
         """[b, k, n] logits. Only a slot's own example can be pointed at."""
-        positions_bk, segments_bn = batch["positions"], batch["segment_ids"]
-        slots_bkd = jnp.take_along_axis(hidden_bnd, positions_bk[..., None], axis=1)
+        slots_bkd, segments_bn = at_slots(hidden_bnd, batch), batch["segment_ids"]
         queries_bkd = self.norm(dropout(gelu(self.dense(slots_bkd))))
         logits_bkn = jnp.einsum(
             "bkd,bnd->bkn", queries_bkd, hidden_bnd, preferred_element_type=jnp.float32
         )
         logits_bkn += self.position_bias[...][batch["position_ids"]][:, None, :]
-        owners_bk = jnp.take_along_axis(segments_bn, positions_bk, axis=1)
+        owners_bk = at_slots(segments_bn, batch)
         if self.among_selected:
             segments_bn = jnp.where(batch["is_selected"], segments_bn, 0)
         return jnp.where(owners_bk[:, :, None] == segments_bn[:, None, :], logits_bkn, MASKED)
@@ -54,7 +59,7 @@ class VocabularyHead(nnx.Module):
 
     def __call__(self, hidden_bnd: jax.Array, batch: Batch, table_vd: jax.Array) -> jax.Array:
         """[b, k, v] logits."""
-        slots_bkd = jnp.take_along_axis(hidden_bnd, batch["positions"][..., None], axis=1)
+        slots_bkd = at_slots(hidden_bnd, batch)
         queries_bkd = self.norm(ACTIVATIONS[self.activation](self.dense(slots_bkd)))
         table_vd = table_vd.astype(queries_bkd.dtype)
         logits_bkv = jnp.einsum(

@@ -12,6 +12,7 @@ from pert_jax.reporting import pointers
 from pert_jax.reporting.charts import Line, chart, colour
 from pert_jax.reporting.runs import Run, differences, read_runs
 from pert_jax.tasks.pretraining_examples import Example
+from pert_jax.workflows.finetuning import scores_of
 from pert_jax.workflows.showing import held_out_examples
 
 _OPENING = "<!doctype html>\n<!-- pert_jax report -->"
@@ -25,7 +26,6 @@ _CURVES = (  # The title, the key, the key of its chance line, and the unit
     ("F1", "eval/f1", "", "share"),
     ("Tokens a second", "tokens_per_second", "", "count"),
 )
-_NOT_SCORES = ("step", "seed", "best_run", "mean", "std", "runs")
 
 
 def write_report(folders: Sequence[storage.Path], out: storage.Path) -> None:
@@ -101,7 +101,7 @@ def _scores(run: Run) -> dict[str, str]:
         cells = {name: f"{mean[name]:.4f} ± {spread[name]:.4f}" for name in mean}
         return cells | {"seeds": str(len(run.results["runs"]))}
     if run.results:
-        return {k: f"{value:.4f}" for k, value in run.results.items() if k not in _NOT_SCORES}
+        return {name: f"{value:.4f}" for name, value in scores_of(run.results).items()}
     evaluated = [row for row in run.metrics if any(key.startswith("eval/") for key in row)]
     last = evaluated[-1] if evaluated else {"step": 0}
     cells = {k.removeprefix("eval/"): f"{v:.4f}" for k, v in last.items() if k.startswith("eval/")}

@@ -32,9 +32,13 @@ class Cell:
 
 def drawings(examples: Sequence[Example], tokenizer: Tokenizer) -> list[list[Cell]]:
     """The first examples that have a move and fit the page, whether the model is right or not."""
-    laid_out = [_cells(each, tokenizer) for each in examples[:500] if not each.is_kept.all()]
-    fitting = [cells for cells in laid_out if cells[-1].left + cells[-1].width <= _WIDEST]
-    return (fitting + sorted((c for c in laid_out if c not in fitting), key=len))[:_DRAWN]
+    fitting: list[list[Cell]] = []
+    too_wide: list[list[Cell]] = []
+    for cells in (_cells(each, tokenizer) for each in examples if not each.is_kept.all()):
+        (fitting if cells[-1].left + cells[-1].width <= _WIDEST else too_wide).append(cells)
+        if len(fitting) == _DRAWN:
+            break
+    return (fitting + sorted(too_wide, key=len))[:_DRAWN]
 
 
 def accuracy_by_distance(examples: Sequence[Example]) -> dict[int, float]:

@@ -9,7 +9,7 @@ from pert_jax.tasks.classify import files as classify_files
 from pert_jax.tasks.classify import task as classify
 from pert_jax.tasks.ner import files as ner_files
 from pert_jax.tasks.ner import task as ner
-from pert_jax.tasks.options import Split, TaskOptions
+from pert_jax.tasks.options import TASK_NAMES, Split, TaskOptions
 from pert_jax.tasks.qa import files as qa_files
 from pert_jax.tasks.qa import task as qa
 from pert_jax.tasks.tagging.sentence import Sentence
@@ -20,7 +20,6 @@ from pert_jax.tasks.word_order.task import WordOrder
 from pert_jax.text import tables
 from pert_jax.text.tokenizer import Tokenizer
 
-TASK_NAMES = ("classify", "ner", "qa", "word_order")
 Example = Any  # Each task has its own kind, which only that task looks into.
 
 _INPUTS = {

@@ -19,11 +19,6 @@ def cross_entropy(logits: jax.Array, answers: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy(logits, jax.nn.one_hot(answers, logits.shape[-1]))
 
 
-def at_slots(batch: Batch, name: str) -> jax.Array:
-    """[rows, slots] the values of a [rows, tokens] array at the predicted positions."""
-    return jnp.take_along_axis(batch[name], batch["positions"], axis=1)
-
-
 def label_loss(logits_bnc: jax.Array, batch: Batch) -> Totals:
     """For tags, and for an example's label at its [CLS]."""
     counts_bn = (batch["targets"] != IGNORED) & (batch["segment_ids"] > 0)

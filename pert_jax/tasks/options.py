@@ -5,6 +5,7 @@ from typing import Literal
 
 from pert_jax.errors import InputError
 
+TASK_NAMES = ("classify", "ner", "qa", "word_order")
 Split = Literal["train", "eval", "predict"]
 
 

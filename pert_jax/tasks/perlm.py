@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 
 from pert_jax.model.encoder import MASKED
-from pert_jax.model.heads import Batch, Logits
-from pert_jax.tasks.losses import at_slots, cross_entropy, total
+from pert_jax.model.heads import Batch, Logits, at_slots
+from pert_jax.tasks.losses import cross_entropy, total
 from pert_jax.training.step import Totals
 
 
@@ -13,11 +13,11 @@ def loss(logits: Logits, batch: Batch) -> Totals:
 
     They are the pointer's if there is one. With two heads, the loss is the sum of theirs.
     """
-    answers = {"position": batch["targets"], "token": at_slots(batch, "original_ids")}
+    answers = {"position": batch["targets"], "token": at_slots(batch["original_ids"], batch)}
     losses_bk = jnp.sum(jnp.stack([cross_entropy(x, answers[k]) for k, x in logits.items()]), 0)
     scored = "position" if "position" in logits else "token"
     is_right_bk = logits[scored].argmax(-1) == answers[scored]
-    is_selected_bk = batch["is_target"] & at_slots(batch, "is_selected")
+    is_selected_bk = batch["is_target"] & at_slots(batch["is_selected"], batch)
     is_moved_bk = is_selected_bk & (batch["targets"] != batch["positions"])
     choices_bk = jnp.maximum(jnp.sum(logits[scored] > MASKED, -1), 1)
     return {

@@ -33,6 +33,8 @@ def abstract_batch(settings: PretrainSettings, mesh: Mesh) -> dict[str, jax.Shap
     length = settings.data.seq_len
     slots = getattr(settings, settings.objective).slots(length)
     columns = dict.fromkeys(_BY_TOKEN, (length,)) | dict.fromkeys(_BY_SLOT, (slots,))
+    if settings.objective == "mlm":
+        del columns["targets"]
     return {
         name: jax.ShapeDtypeStruct(
             (settings.train.batch_size, *shape),

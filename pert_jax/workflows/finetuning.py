@@ -9,6 +9,8 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from pert_jax import storage
 from pert_jax.console import say
 from pert_jax.data.preparation import train_tokenizer
@@ -44,7 +46,7 @@ def finetune(settings: FinetuneSettings, folder: storage.Path) -> Results | None
         runs = [RunFolder(each) for each in folders]
         for seed, run in zip(seeds, runs, strict=True):
             run.check_settings(dataclasses.replace(settings, seed=seed))
-        job = _Finetuning(settings, runs[0])
+        job = Finetuning(settings, runs[0])
         every = [job.run(seed, run) for seed, run in zip(seeds, runs, strict=True)]
         results = every[0] if len(every) == 1 else _summarise(every, job.task.main_score)
         hosts.on_leader(lambda: storage.write_json(folder / RESULTS_FILE, results))
@@ -52,10 +54,10 @@ def finetune(settings: FinetuneSettings, folder: storage.Path) -> Results | None
     return results if hosts.is_leader() else None
 
 
-class _Finetuning:
+class Finetuning:
     """What every seed shares."""
 
-    def __init__(self, settings: FinetuneSettings, first_run: RunFolder) -> None:
+    def __init__(self, settings: FinetuneSettings, first_run: RunFolder | None = None) -> None:
         self.settings, data, name = settings, settings.data, settings.task
         self.start = StartingPoint(settings, first_run)
         fields = dataclasses.fields(TaskOptions)
@@ -65,12 +67,14 @@ class _Finetuning:
             self.eval = catalog.read_examples(name, data.eval, options, "eval")
         else:
             self.train, self.eval = catalog.hold_out(name, self.train)
+        self.train = _sample(self.train, data.max_train_examples)
+        self.eval = _sample(self.eval, data.max_eval_examples)
         held_out = "" if data.eval else ", held out from data.train"
         say(f"{len(self.train):,} examples to train on, {len(self.eval):,} to score{held_out}.")
 
         if not settings.init_from:
             say("No init_from is set, so the model starts from scratch.")
-        own = first_run.tokenizer() if first_run.has_started else self.start.tokenizer
+        own = first_run.tokenizer() if first_run and first_run.has_started else self.start.tokenizer
         self.tokenizer = own or train_tokenizer(map(catalog.text_of, self.train), data)
         labels, before = catalog.find_labels(name, self.train), self.start.spec
         if before and before.task == name and name != "qa" and set(labels) <= set(before.labels):
@@ -80,12 +84,24 @@ class _Finetuning:
         self.task = catalog.make_task(name, self.tokenizer, data.seq_len, labels, options)
         self.eval_features = self.task.features(self.eval)
 
+    def check_labelled(self) -> None:
+        """Refuses evaluation data with no labels now, and not after the training."""
+        outputs = 2 if self.task.head == "span" else len(self.spec.labels)
+        blank = [np.zeros((len(each.input_ids), outputs)) for each in self.eval_features]
+        self._score(self.task.decode(self.eval, self.eval_features, blank))
+
+    def fingerprint(self, first_epoch: Sequence[Feature]) -> str:
+        digest = hashlib.sha256(json.dumps(self.spec.labels).encode())
+        for feature in (*first_epoch, *self.eval_features):
+            digest.update(feature.input_ids.tobytes() + feature.targets.tobytes())
+        return digest.hexdigest()[:16]
+
     def run(self, seed: int, run: RunFolder) -> Results:
         settings, train = dataclasses.replace(self.settings, seed=seed), self.settings.train
         of_epoch = functools.partial(self.task.training_features, self.train, seed)
         features_of = functools.lru_cache(1)(of_epoch)
         first_epoch = features_of(0)
-        fingerprint = _fingerprint([*first_epoch, *self.eval_features], self.spec.labels)
+        fingerprint = self.fingerprint(first_epoch)
         hosts.require_same(fingerprint, "the task's data")
         run.record(settings, self.spec, self.tokenizer, fingerprint)
 
@@ -96,18 +112,25 @@ class _Finetuning:
         say(f"Model: {describe(self.spec)}; {trainer.dtype} on {hosts.describe()}.")
         epochs = steps / steps_an_epoch
         say(f"Seed {seed}: {steps:,} steps of {train.batch_size}, {epochs:.2f} epochs.")
+        predictions: list[Prediction] = []
+
+        def evaluate(params: Params) -> dict[str, float]:
+            predictions[:] = self._predict(trainer, params)
+            return self._score(predictions)
+
         job = loop.Job(
             functools.partial(self.start.params, self.spec, seed),
             functools.partial(
                 batches.training_batches, features_of, train.batch_size, seed, trainer.mesh
             ),
-            lambda params: self._score(self._predict(trainer, params)),
+            evaluate,
             train.eval_every or steps_an_epoch,
         )
         loop.train(trainer, job, Records(run.folder, train, self.task.main_score))
 
         best = RunFolder(run.folder).model()
-        predictions = self._predict(trainer, trainer.place(best.params))
+        if not predictions or best.history["step"] != steps:
+            evaluate(trainer.place(best.params))
         results = {**self._score(predictions), "step": best.history["step"], "seed": seed}
         hosts.on_leader(lambda: self._write(run.folder, results, predictions))
         return results
@@ -133,11 +156,15 @@ class _Finetuning:
         storage.write_json(folder / RESULTS_FILE, results)
 
 
+def scores_of(results: Results) -> dict[str, float]:
+    """Of one seed's results."""
+    return {name: value for name, value in results.items() if name not in ("step", "seed")}
+
+
 def _summarise(every: list[Results], main_score: str) -> Results:
     """The best run's results, with the mean and the standard deviation over all."""
     best = max(every, key=lambda results: results[main_score])
-    names = [name for name in best if name not in ("step", "seed")]
-    values = {name: [results.get(name, 0.0) for results in every] for name in names}
+    values = {name: [results.get(name, 0.0) for results in every] for name in scores_of(best)}
     mean = {name: statistics.mean(each) for name, each in values.items()}
     spread = {name: statistics.stdev(each) for name, each in values.items()}
     say(
@@ -147,8 +174,9 @@ def _summarise(every: list[Results], main_score: str) -> Results:
     return best | {"best_run": f"seed-{best['seed']}", "mean": mean, "std": spread, "runs": every}
 
 
-def _fingerprint(features: Sequence[Feature], labels: Sequence[str]) -> str:
-    digest = hashlib.sha256(json.dumps(labels).encode())
-    for feature in features:
-        digest.update(feature.input_ids.tobytes() + feature.targets.tobytes())
-    return digest.hexdigest()[:16]
+def _sample(examples: list[catalog.Example], most: int) -> list[catalog.Example]:
+    """The same examples in every run, in their order. Files are often sorted by label."""
+    if not 0 < most < len(examples):
+        return examples
+    chosen = np.random.RandomState(0).permutation(len(examples))[:most]
+    return [examples[index] for index in sorted(chosen)]

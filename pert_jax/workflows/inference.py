@@ -10,7 +10,7 @@ from flax import nnx
 from pert_jax.errors import InputError
 from pert_jax.model.heads import Batch, Logits, abstract_model
 from pert_jax.tasks import batches, catalog
-from pert_jax.tasks.options import TaskOptions
+from pert_jax.tasks.options import TASK_NAMES, TaskOptions
 from pert_jax.tasks.task import Feature, Prediction
 from pert_jax.training.mesh import make_mesh, replicated
 from pert_jax.workflows.saved_model import SavedModel
@@ -38,7 +38,7 @@ class Predictor:
 
     def __init__(self, model: SavedModel, options: Mapping[str, Any] | None = None) -> None:
         spec = model.spec
-        if spec.task not in catalog.TASK_NAMES:
+        if spec.task not in TASK_NAMES:
             raise InputError(
                 f"{model.name} has no head for single-label classification, tagging or answering. "
                 f"Fine-tune it first: `pert-jax finetune --config.init_from={model.name} ...`."

@@ -21,17 +21,25 @@ RESULTS_FILE = "results.json"
 # These change the schedule from the resumed step on, which a user may well mean to do.
 _ANNOUNCED = {"train.steps", "train.epochs", "train.learning_rate", "train.warmup"}
 # These say how to run, or where the data is; the data itself is compared by fingerprint.
-_FREE = {
+FREE_KEYS = {
     *(f"train.{key}" for key in ("microbatch_size", "dtype", "fsdp", "remat", "platform")),
     *(f"train.{key}" for key in ("log_every", "eval_every", "profile_steps")),
     *(f"train.{key}" for key in ("checkpoint_every", "keep_checkpoints", "keep_every")),
     *(f"data.{key}" for key in ("source", "train", "eval", "tokenizer", "encoding", "text_field")),
-    *("data.max_unk_rate", "eval_rows", "repeats"),
+    *("data.max_unk_rate", "eval_rows"),
 }
 
 
 def is_run(config: Any) -> bool:
     return isinstance(config, dict) and config.get("format") == "run"
+
+
+def changed_keys(before: Any, now: Any) -> dict[str, str]:
+    """Each key that differs between two settings, with the change in words."""
+    old, new = (
+        traverse_util.flatten_dict(dataclasses.asdict(each), sep=".") for each in (before, now)
+    )
+    return {key: f"{key} ({old[key]!r}, now {new[key]!r})" for key in new if new[key] != old[key]}
 
 
 class RunFolder:
@@ -70,15 +78,8 @@ class RunFolder:
         task = getattr(settings, "task", None) or settings.objective
         if task != self.spec.task:
             self.refuse(f"task ({self.spec.task}, now {task})")
-        before, now = (
-            traverse_util.flatten_dict(dataclasses.asdict(each), sep=".")
-            for each in (self.settings(type(settings)), settings)
-        )
-        changes = {
-            key: f"{key} ({before[key]!r}, now {value!r})"
-            for key, value in now.items()
-            if value != before[key] and key not in _FREE
-        }
+        changes = changed_keys(self.settings(type(settings)), settings)
+        changes = {key: each for key, each in changes.items() if key not in {*FREE_KEYS, "repeats"}}
         if refused := [change for key, change in changes.items() if key not in _ANNOUNCED]:
             self.refuse(" and ".join(refused))
         if changes:

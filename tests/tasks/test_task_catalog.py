@@ -10,7 +10,7 @@ from task_helpers import ENGLISH, both_tokenizers, predict_noise, read, task_for
 from pert_jax.errors import InputError
 from pert_jax.tasks import catalog
 from pert_jax.tasks.classify.files import Text
-from pert_jax.tasks.options import TaskOptions
+from pert_jax.tasks.options import TASK_NAMES, TaskOptions
 from pert_jax.tasks.qa.files import Question
 
 LABELS = {"classify": ("a", "b"), "ner": ("O", "B-X", "I-X"), "qa": (), "word_order": tuple("OBIE")}
@@ -18,7 +18,7 @@ TEXTS = ["", " ", "\u200b", "[SEP]", "\ud83d x", "𠮷😀\n北京", "a" * 300, 
 
 
 @both_tokenizers
-@pytest.mark.parametrize("name", catalog.TASK_NAMES)
+@pytest.mark.parametrize("name", TASK_NAMES)
 def test_any_input_gets_one_prediction(name, kind):
     task = task_for(name, [], kind, 16, LABELS[name])
     inputs = [{"question": text, "context": text} for text in TEXTS] if name == "qa" else TEXTS
@@ -32,7 +32,7 @@ def test_any_input_gets_one_prediction(name, kind):
         assert task.score(examples, predictions) == {}
 
 
-@pytest.mark.parametrize("name", catalog.TASK_NAMES)
+@pytest.mark.parametrize("name", TASK_NAMES)
 def test_an_empty_file_predicts_nothing_and_trains_nothing(tmp_path, name):
     assert read(tmp_path, name, "a.txt", "", "predict") == []
     with pytest.raises(InputError, match=r"a\.txt"):

@@ -1,0 +1,31 @@
+"""PerLM against MLM and no pretraining, with 2 x 128 models. docs/study.md has the method.
+
+python -m pert_jax.study --config=configs/study.py --config.data.source=corpus/ \\
+    --config.ner.data.train=train.conll --config.ner.data.eval=dev.conll
+"""
+
+from ml_collections import ConfigDict
+
+from pert_jax.config import study_config
+
+
+def get_config() -> ConfigDict:
+    config = study_config()
+    config.data.update(vocab_size=4096, seq_len=64, eval_fraction=0.02)
+    config.model.update(layers=2, hidden=128, heads=4, init="neighbour", dropout=0.0)
+    config.train.update(steps=2000, batch_size=32, optimizer="muon", learning_rate=1e-3)
+    config.train.update(warmup=0.05, eval_every=500)
+    for task in (config.classify, config.ner, config.qa, config.word_order):
+        task.dropout = 0.0  # Few examples are seen twice.
+        task.train.update(optimizer="muon", learning_rate=7e-4, microbatch_size=64)
+    # Only as many examples are tokenised as the steps will use.
+    config.classify.data.update(seq_len=128, max_train_examples=4800, max_eval_examples=2000)
+    config.classify.train.update(steps=150)
+    config.ner.data.update(seq_len=64, max_train_examples=6400, max_eval_examples=2000)
+    config.ner.train.update(steps=200)
+    config.qa.data.update(seq_len=128, stride=80, max_question_tokens=32, max_answer_tokens=30)
+    config.qa.data.update(max_train_examples=1200, max_eval_examples=600)
+    config.qa.train.update(steps=400, batch_size=16)
+    config.word_order.data.update(seq_len=64, max_train_examples=16_000, max_eval_examples=3000)
+    config.word_order.train.update(steps=500)
+    return config

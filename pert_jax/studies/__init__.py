@@ -1,0 +1,1 @@
+"""Compares pretraining objectives on one corpus, at an equal budget."""
