@@ -17,3 +17,7 @@ class Interrupted(PertError):
     """The work stopped early and is saved: the same command continues it."""
 
     exit_code = 75
+
+
+class Diverged(PertError):
+    """The loss or the weights are no longer finite."""

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax
 
 from pert_jax import storage
 from pert_jax.console import say
-from pert_jax.errors import InputError
+from pert_jax.errors import Diverged, InputError
 from pert_jax.model.spec import ModelSpec
 from pert_jax.reporting.page import write_report
 from pert_jax.studies import probes, tables
@@ -71,7 +72,6 @@ class Study:
             self.data[task] = data = Finetuning(
                 settings.finetuning(task, str(self.corpus / FOLDER))
             )
-            data.check_labelled()
             first_epoch = data.task.training_features(data.train, settings.seed, 0)
             fingerprints[task] = data.fingerprint(first_epoch)
         self.home.start(fingerprints)
@@ -122,8 +122,15 @@ class Study:
         return self._best_rate(getattr(self.settings, task).train.learning_rate, error)
 
     def _best_rate(self, rate: float, loss_at: Callable[[float], float]) -> float:
+        def finite_loss(tried: float) -> float:
+            try:
+                return loss_at(tried)
+            except Diverged:
+                say(f"The trial at rate {tried:g} diverged, so that rate is passed over.")
+                return math.inf
+
         rates = [rate * factor for factor in self.settings.rate_factors]
-        return min(rates, key=loss_at) if len(rates) > 1 else rates[0]
+        return min(rates, key=finite_loss) if len(rates) > 1 else rates[0]
 
     def _pretrain(self, model: str, name: str, **train: Any) -> float:
         """Returns the last held-out loss."""

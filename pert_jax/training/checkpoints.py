@@ -13,7 +13,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from pert_jax import storage
-from pert_jax.errors import InputError, PertError
+from pert_jax.errors import Diverged, InputError, PertError
 from pert_jax.model.heads import Params
 from pert_jax.training.step import State
 
@@ -36,7 +36,7 @@ class Checkpoints:
 
     def save(self, step: int, notes: dict[str, Any], params: Params, optimizer: Any = None) -> None:
         if not _all_finite((params, optimizer)):
-            raise PertError(
+            raise Diverged(
                 f"The weights are not finite at step {step:,}, so they were not saved. Lower "
                 "train.learning_rate and run again: earlier checkpoints are kept."
             )

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from pert_jax.console import Progress, duration, say
-from pert_jax.errors import Interrupted, PertError
+from pert_jax.errors import Diverged, Interrupted, PertError
 from pert_jax.model.heads import Params
 from pert_jax.training import hardware, metrics
 from pert_jax.training.mesh import put_rows
@@ -126,7 +126,7 @@ class _Loop:
         say(f"Step {step:,} has a non-finite loss or gradient, so its update was skipped.")
         # One bad batch at the very end is not worth losing the run for.
         if self.skipped_in_a_row >= (2 if step == self.trainer.steps else _MOST_SKIPPED_IN_A_ROW):
-            raise PertError(
+            raise Diverged(
                 f"Training has diverged: {self.skipped_in_a_row} steps in a row were not finite. "
                 "Earlier checkpoints are kept. Lower train.learning_rate and run again."
             )

@@ -83,8 +83,9 @@ class Finetuning:
         self.spec = ModelSpec(architecture, name, data.seq_len, labels, dataclasses.asdict(options))
         self.task = catalog.make_task(name, self.tokenizer, data.seq_len, labels, options)
         self.eval_features = self.task.features(self.eval)
+        self._check_labelled()
 
-    def check_labelled(self) -> None:
+    def _check_labelled(self) -> None:
         """Refuses evaluation data with no labels now, and not after the training."""
         outputs = 2 if self.task.head == "span" else len(self.spec.labels)
         blank = [np.zeros((len(each.input_ids), outputs)) for each in self.eval_features]

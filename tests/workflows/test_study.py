@@ -9,7 +9,7 @@ from toy_runs import flags, metrics, run
 
 from pert_jax import config
 from pert_jax.data import store
-from pert_jax.errors import InputError
+from pert_jax.errors import Diverged, InputError
 from pert_jax.studies import probes, running, tables
 from pert_jax.tasks.task import Feature
 from pert_jax.text.tokenizer_files import load_tokenizer
@@ -71,12 +71,14 @@ def test_a_study_tabulates_its_runs_and_resumes(toy, tmp_path):
 def test_each_objective_gets_its_own_best_rate_and_ablations_take_perlms(
     toy, tmp_path, monkeypatch
 ):
-    arguments = study_flags(toy, tmp_path, rate_factors="(1, 2, 4)", train__learning_rate=1.0)
+    arguments = study_flags(toy, tmp_path, rate_factors="(8, 1, 2, 4)", train__learning_rate=1.0)
     settings = config.load(config.StudySettings, "study", arguments[2:])
     rates = {}
 
     def pretrain(settings, folder):
         best = {"mlm": 4, "perlm": 2}[settings.objective]
+        if settings.train.learning_rate == 8:
+            raise Diverged
         folder.mkdir(parents=True)
         row = {"step": 1, "eval/loss": abs(settings.train.learning_rate - best)}
         (folder / "metrics.jsonl").write_text(json.dumps(row) + "\n")
