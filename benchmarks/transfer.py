@@ -35,7 +35,7 @@ def rows(folders: Folders) -> Iterator[Row]:
 
     # Kept, so that a resumed benchmark finds the run that it started.
     steps = remembered(folders.work / "equal-steps.json", equal_steps)
-    rate = case.best_rate("paper", paper_steps)
+    rate = case.best_rate("paper", paper_steps)  # For both: the fast recipe gets no tuning.
     runs = ("fast", steps, rate, 0), ("paper", paper_steps, rate, 0)
     for name, (task, (train, dev), score, keys) in _SETS.items():
         files = {"data.train": folders.data / train, "data.eval": folders.data / dev}

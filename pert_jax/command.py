@@ -26,7 +26,7 @@ class Parser(argparse.ArgumentParser):
         )
 
     def add_config(self, shipped: str, required: bool = True) -> None:
-        self.add_argument("--config", required=required, help=f"a config file, or one of {shipped}")
+        self.add_argument("--config", required=required, help=f"a file, or a name: {shipped}")
         self.epilog = "Override any key with --config.KEY=VALUE. docs/config.md lists the keys."
 
     def parse_with_overrides(self, argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:

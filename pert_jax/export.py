@@ -14,9 +14,16 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("model", metavar="MODEL", help="a run, an export, or a Hugging Face model")
     parser.add_argument("out", metavar="OUT", help="the folder to write")
     parser.add_argument(
-        "--step", type=command.positive, help="default: the latest, or the best of a fine-tuning"
+        "--step",
+        type=command.positive,
+        help="of a run (default: its latest, or a fine-tuning's best)",
     )
-    parser.add_argument("--format", choices=("hf", "orbax"), default="hf", help="default: hf")
+    parser.add_argument(
+        "--format",
+        choices=("hf", "orbax"),
+        default="hf",
+        help="hf, for transformers, is the default",
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier export in OUT")
     arguments = parser.parse_args(argv)
     os.environ["JAX_PLATFORMS"] = "cpu"  # A running job may hold the accelerator.

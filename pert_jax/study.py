@@ -5,6 +5,9 @@
 
 The tasks are classify, ner, qa and word_order: name one or more. It pretrains each model at an
 equal budget, fine-tunes, prints the tables and writes a report. The same command resumes.
+
+The shipped config has small models and trains on samples of the task files. With ner or word_order
+it also pretrains five ablations, unless you add --config.ablations=''.
 """
 
 from collections.abc import Sequence
@@ -14,7 +17,7 @@ from pert_jax import command
 
 def main(argv: Sequence[str]) -> None:
     parser = command.Parser("study", __doc__)
-    parser.add_config("study (the default)", required=False)
+    parser.add_config("study, the default", required=False)
     parser.add_argument("--workdir", help="the study's folder (default: runs/<config name>)")
     arguments, overrides = parser.parse_with_overrides(argv)
 

@@ -13,7 +13,7 @@ from pert_jax import command
 
 def main(argv: Sequence[str]) -> None:
     parser = command.Parser("train", __doc__)
-    parser.add_config("tiny, mini, base, large")
+    parser.add_config("tiny, mini, base, large; add :fast for the fast recipe")
     parser.add_argument("--workdir", help="the run folder (default: runs/<config name>)")
     arguments, overrides = parser.parse_with_overrides(argv)
 

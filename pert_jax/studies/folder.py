@@ -13,6 +13,8 @@ from pert_jax.workflows.run_folder import FREE_KEYS, changed_keys
 
 FORMAT_VERSION = 1
 STUDY_FILE = "study.json"
+# These two decide which checkpoint and which rate win.
+_FREE_KEYS = FREE_KEYS - {"train.eval_every", "eval_rows"}
 
 
 class StudyFolder:
@@ -21,6 +23,7 @@ class StudyFolder:
     def __init__(self, folder: storage.Path, settings: StudySettings) -> None:
         self._folder, self._settings = folder, settings
         self._fingerprints: dict[str, str] = {}
+        self._results: dict[str, Any] = {}
         names = {entry.name for entry in storage.visible_entries(folder)}
         if STUDY_FILE not in names:
             if names - {CORPUS_FOLDER, f"{CORPUS_FOLDER}-packed"}:
@@ -28,13 +31,13 @@ class StudyFolder:
             return
         stored = storage.read_versioned(folder / STUDY_FILE, FORMAT_VERSION)
         before = from_dict(StudySettings, stored["settings"])
-        self._fingerprints = stored["fingerprints"]
+        self._fingerprints, self._results = stored["fingerprints"], stored["results"]
         for task in set(before.tasks) - set(settings.tasks):
             self._refuse(f"the task {task}, which this command leaves out")
         for name, change in changed_keys(before, settings).items():
             owner, _, inner = name.partition(".")
             is_new = owner in TASK_NAMES and owner not in before.tasks
-            if not (is_new or name.startswith("ablation") or {name, inner} & FREE_KEYS):
+            if not (is_new or name.startswith("ablation") or {name, inner} & _FREE_KEYS):
                 self._refuse(f"another {change}")
 
     def start(self, fingerprints: dict[str, str]) -> None:
@@ -42,7 +45,7 @@ class StudyFolder:
             if fingerprints[name] != before:
                 self._refuse("another corpus" if name == "corpus" else f"other data for {name}")
         self._fingerprints = fingerprints
-        self.record({})
+        self.record(self._results)
 
     def record(self, results: dict[str, Any]) -> None:
         study = {

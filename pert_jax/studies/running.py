@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +18,7 @@ from pert_jax.studies.folder import StudyFolder
 from pert_jax.studies.settings import MODELS, PERLM, SCRATCH, StudySettings
 from pert_jax.text.tokenizer import FOLDER
 from pert_jax.training import hosts
+from pert_jax.training.mesh import check_divides, make_mesh
 from pert_jax.training.metrics import read_metrics
 from pert_jax.workflows import corpora
 from pert_jax.workflows.finetuning import Finetuning, finetune
@@ -38,12 +38,19 @@ def run_study(settings: StudySettings, folder: storage.Path) -> str:
             "Name a corpus with --config.data.source=PATH, and at least one task's training data, "
             "as in --config.ner.data.train=FILE. The tasks are classify, ner, qa and word_order."
         )
+    say(f"Models: {', '.join(settings.models)}. Tasks: {', '.join(settings.tasks)}.")
     hosts.start(settings.train.platform)
     if jax.process_count() > 1:
         raise InputError("A study runs on one host. Run it on a single machine.")
     with hosts.claim(folder):
         study = Study(settings, folder)
-        results = {model: study.results_of(model) for model in settings.models}
+        try:
+            results = {model: study.results_of(model) for model in settings.models}
+        except Diverged:
+            raise Diverged(
+                "The last run above diverged. Lower its train.learning_rate, and name a new "
+                "--workdir: the runs of one study must share their settings."
+            ) from None
         study.home.record(results)
         text = tables.markdown(results)
         storage.write_text(folder / TABLES_FILE, text)
@@ -65,13 +72,11 @@ class Study:
         )
         self.corpus, self.tokenizer = corpus.folder, corpus.tokenizer()
         corruption(recipe, self.tokenizer)  # It refuses a vocabulary with no [MASK].
-        self.data: dict[str, Finetuning] = {}
+        check_divides(settings.train.batch_size, make_mesh())
+        self.untrained = self._untrained()
+        self.data = {task: self._read(task) for task in settings.tasks}
         fingerprints = {"corpus": corpus.fingerprint}
-        for task in settings.tasks:
-            say(f"\nReading the data of {task}.")
-            self.data[task] = data = Finetuning(
-                settings.finetuning(task, str(self.corpus / FOLDER))
-            )
+        for task, data in self.data.items():
             first_epoch = data.task.training_features(data.train, settings.seed, 0)
             fingerprints[task] = data.fingerprint(first_epoch)
         self.home.start(fingerprints)
@@ -101,6 +106,21 @@ class Study:
             found["shuffled"] = self._kept(f"{name}/shuffled", self._probe_shuffling, task, name)
         return found
 
+    def _untrained(self) -> SavedModel:
+        start = StartingPoint(self.settings.pretraining(PERLM, str(self.corpus)))
+        spec = ModelSpec(start.architecture(self.tokenizer.size), "", self.settings.data.seq_len)
+        return SavedModel(SCRATCH, spec, self.tokenizer, start.params(spec, self.settings.seed), {})
+
+    def _read(self, task: str) -> Finetuning:
+        hint = f"In a study, the keys of this task are --config.{task}.data.KEY."
+        say(f"\nReading the data of {task}. {hint}")
+        settings = self.settings.finetuning(task, str(self.corpus / FOLDER))
+        try:
+            self.untrained.spec.architecture.check_length(settings.data.seq_len)
+            return Finetuning(settings)
+        except InputError as error:
+            raise InputError(f"{error} {hint}") from None
+
     def _pretraining_rate(self, model: str) -> float:
         """The best in short trials. An ablation takes PerLM's."""
         model = model if model in MODELS else PERLM
@@ -109,7 +129,7 @@ class Study:
             short = {"steps": self.settings.tuning_steps, "epochs": 0, "learning_rate": rate}
             return self._pretrain(model, f"{model}/trial-{rate:g}", **short)
 
-        return self._best_rate(self.settings.train.learning_rate, loss)
+        return self._best_rate(f"{model}/pretraining", self.settings.train.learning_rate, loss)
 
     def _finetuning_rate(self, model: str, task: str) -> float:
         """The best with the first seed. An ablation takes PerLM's."""
@@ -119,18 +139,24 @@ class Study:
             name = f"{_finetuning_name(model, task, rate)}/seed-{self.settings.seed}"
             return -self._finetune(model, task, name, rate, 1)[self.data[task].task.main_score]
 
-        return self._best_rate(getattr(self.settings, task).train.learning_rate, error)
+        rate = getattr(self.settings, task).train.learning_rate
+        return self._best_rate(f"{model}/{task}", rate, error)
 
-    def _best_rate(self, rate: float, loss_at: Callable[[float], float]) -> float:
-        def finite_loss(tried: float) -> float:
-            try:
-                return loss_at(tried)
-            except Diverged:
-                say(f"The trial at rate {tried:g} diverged, so that rate is passed over.")
-                return math.inf
-
+    def _best_rate(self, name: str, rate: float, loss_at: Callable[[float], float]) -> float:
         rates = [rate * factor for factor in self.settings.rate_factors]
-        return min(rates, key=finite_loss) if len(rates) > 1 else rates[0]
+
+        def try_all() -> float:
+            losses = {}
+            for tried in rates:
+                try:
+                    losses[tried] = loss_at(tried)
+                except Diverged:
+                    say(f"The trial at rate {tried:g} diverged, so that rate is passed over.")
+            if not losses:
+                raise Diverged
+            return min(losses, key=losses.__getitem__)
+
+        return self._kept(f"{name}-rate", try_all) if len(rates) > 1 else rates[0]
 
     def _pretrain(self, model: str, name: str, **train: Any) -> float:
         """Returns the last held-out loss."""
@@ -140,7 +166,9 @@ class Study:
             pretrain(
                 self.settings.pretraining(model, str(self.corpus), **train), self.folder / name
             )
-            return read_metrics(self.folder / name)[-1]["eval/loss"]
+            if (loss := read_metrics(self.folder / name)[-1].get("eval/loss")) is None:
+                raise Diverged  # The log leaves out a loss that is not finite.
+            return loss
 
         return self._kept(f"{name}/final-loss", work)
 
@@ -156,14 +184,8 @@ class Study:
         return storage.read_json(self.folder / name / RESULTS_FILE)
 
     def _probe_words(self, model: str) -> dict[str, list[float]]:
-        if model == SCRATCH:
-            start = StartingPoint(self.settings.pretraining(PERLM, str(self.corpus)))
-            spec = ModelSpec(
-                start.architecture(self.tokenizer.size), "", self.settings.data.seq_len
-            )
-            params = start.params(spec, self.settings.seed)
-            saved = SavedModel(model, spec, self.tokenizer, params, {})
-        else:
+        saved = self.untrained
+        if model != SCRATCH:
             saved = RunFolder(self.folder / self.pretrained(model)).model().encoder_alone()
         examples = probes.word_start_examples(self.rows["eval"] or self.rows["train"])
         return probes.word_start_accuracy(examples, Runner(saved).outputs, self.settings.repeats)

@@ -22,7 +22,7 @@ _ABLATED_KEYS = ("scope", "predict", "predict_at", "candidates")
 @dataclasses.dataclass(frozen=True)
 class TaskPlan:
     data: TaskFiles = TaskFiles()
-    train: TrainSettings = TrainSettings()
+    train: TrainSettings = TrainSettings(steps=1000)
     dropout: float = key(0.1, high=0.9)
 
 
@@ -46,7 +46,8 @@ class StudySettings(PretrainRecipe):
     def models(self) -> list[str]:
         """An ablation is named by its change, as in "scope=word"."""
         has_ablations = set(self.tasks) & set(_listed(self.ablation_tasks))
-        return [*MODELS, *(_listed(self.ablations) if has_ablations else ())]
+        changes = [name for name in _listed(self.ablations) if self._ablated(name) != self.perlm]
+        return [*MODELS, *(changes if has_ablations else ())]
 
     def tasks_of(self, model: str) -> list[str]:
         wanted = TASK_NAMES if model in MODELS else _listed(self.ablation_tasks)
@@ -66,7 +67,8 @@ class StudySettings(PretrainRecipe):
         plan: TaskPlan = getattr(self, task)
         data = TaskData(**vars(plan.data), tokenizer=tokenizer)
         model = dataclasses.replace(self.model, dropout=plan.dropout)
-        return FinetuneSettings(task, self.seed, self.repeats, init_from, data, model, plan.train)
+        train = dataclasses.replace(plan.train, platform=self.train.platform)
+        return FinetuneSettings(task, self.seed, self.repeats, init_from, data, model, train)
 
     @property
     def problem(self) -> str | None:
@@ -74,9 +76,6 @@ class StudySettings(PretrainRecipe):
             return "rate_factors is empty. Give '(1,)' to try only the config's learning rates."
         if unknown := set(_listed(self.ablation_tasks)) - set(TASK_NAMES):
             return f"ablation_tasks has {min(unknown)!r}. Use some of: {', '.join(TASK_NAMES)}."
-        for name in _listed(self.ablations):
-            if self._ablated(name) == self.perlm:
-                return f"The ablation {name} is what PerLM has already. Remove it from ablations."
         return None
 
     def _ablated(self, name: str) -> PerlmSettings:

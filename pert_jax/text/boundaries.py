@@ -54,12 +54,6 @@ def sentence_starts(text: str) -> np.ndarray:
     return np.array([0, *(end for end in ends if end < len(text))], np.int64)
 
 
-def split_sentences(text: str) -> list[str]:
-    starts = sentence_starts(text).tolist()
-    pieces = (text[a:b].strip() for a, b in zip(starts, [*starts[1:], None], strict=True))
-    return [piece for piece in pieces if piece]
-
-
 def join_words(words: Sequence[str]) -> tuple[str, list[int]]:
     """Writes words as running text, with no space beside Chinese. Also gives each one's offset."""
     parts: list[str] = []

@@ -88,7 +88,9 @@ class _Loop:
                     self._do_work_due(state)
             if self.records:
                 self.records.finish()
-        if self.step < self.trainer.steps:
+        # A request during the last step must still stop the next seed, or a study's next run.
+        is_late_request = stop_requested.is_set() and jax.process_count() == 1
+        if self.step < self.trainer.steps or is_late_request:
             saved = self.records.checkpoints.latest_step if self.records else None
             where = f"Saved step {saved:,}" if saved else "Nothing was saved"
             raise Interrupted(f"Interrupted. {where}: run the same command to continue.")

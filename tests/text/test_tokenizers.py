@@ -157,9 +157,5 @@ def test_files_that_are_no_tokenizer_are_refused(tmp_path):
 
 def test_boundaries_of_mixed_text():
     text = "今天用iPhone13拍照。Dr. Smith's cat sat.\xa0It left."
-    assert boundaries.split_sentences(text) == [
-        "今天用iPhone13拍照。",
-        "Dr. Smith's cat sat.",
-        "It left.",
-    ]
+    assert boundaries.sentence_starts(text).tolist() == [0, text.index("Dr."), text.index("It ")]
     assert boundaries.word_starts(text).nonzero()[0].tolist()[:6] == [0, 2, 3, 11, 13, 14]

@@ -83,6 +83,16 @@ def test_a_signal_saves_and_the_same_command_continues(toy, tmp_path, monkeypatc
     assert np.array_equal(weights(tmp_path), weights(toy.run))
 
 
+def test_a_signal_in_the_last_step_is_not_lost(toy, tmp_path, monkeypatch):
+    def interrupt(step, _):
+        if step == 20:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    before_each_step(monkeypatch, interrupt)
+    with pytest.raises(Interrupted, match="Saved step 20"):
+        run(*toy.train(tmp_path))
+
+
 def test_a_full_disk_keeps_the_last_checkpoint(toy, tmp_path):
     # A limit on file size fails writes as a full disk does, and needs no privileges.
     script = """

@@ -97,7 +97,8 @@ def test_each_objective_gets_its_own_best_rate_and_ablations_take_perlms(
     [
         ({"ablations": "word"}, "KEY=VALUE"),
         ({"ablations": "scope=line"}, "scope is 'line'"),
-        ({"ablations": "scope=example"}, "has already"),
+        ({"classify__data__seq_len": 768}, "512 positions.*--config.classify.data.KEY"),
+        ({"model__heads": 1}, "two heads"),
         ({"ablation_tasks": "nre"}, "'nre'"),
         ({"classify__data__train": ""}, "at least one task"),
         ({"qa__data__train": "absent.json"}, "absent.json"),
