@@ -98,7 +98,9 @@ def compare(case: Case) -> Row:
     rate = case.best_rate("fast", paper_steps // _FIRST_SHORTENING)
 
     def reaches(shortening: int) -> bool:
-        return statistics.mean(case.losses("fast", paper_steps // shortening, rate)) <= goal
+        run = ("fast", paper_steps // shortening, rate)
+        # Giving up after one seed saves time, and can only lengthen the run that is found.
+        return case.loss(*run) <= goal and statistics.mean(case.losses(*run)) <= goal
 
     first = _SHORTENINGS.index(_FIRST_SHORTENING)
     if reaches(_FIRST_SHORTENING):
