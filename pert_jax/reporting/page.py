@@ -53,7 +53,7 @@ def _section(runs: list[Run]) -> dict[str, Any]:
         shown = [(number, run) for number, run in enumerate(runs) if run.curve(key)[0]]
         lines = [Line(number, *run.curve(key)) for number, run in shown]
         lines += [Line(n, *run.curve(chance), True) for n, run in shown if run.curve(chance)[0]]
-        if lines:
+        if any(len(line.x) > 1 for line in lines):  # The table has a lone point.
             charts[title] = chart(lines, "step", unit)
     drawings, problems, answered = {}, {}, {}
     for number, run in enumerate(runs):
