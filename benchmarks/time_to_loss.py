@@ -22,7 +22,7 @@ from pert_jax.workflows.pretraining import pretrain
 
 _PAPER = {"model.init": "bert", "model.dropout": 0.1}
 PAPER_STEPS = {"tiny": 2000, "mini": 500}
-_FIRST_PAPER_RATE = {"tiny": 1e-3, "mini": 5e-4}
+_FIRST_PAPER_RATE = {"tiny": 1e-3, "mini": 2.5e-4}
 _SHORTENINGS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 30)  # The fast runs that may be tried
 _FIRST_SHORTENING = 8
 _SIZES: dict[str, dict[str, Any]] = {
