@@ -64,12 +64,10 @@ class Layer(nnx.Module):
         """Each product writes the layout that the next one reads, so a TPU copies little."""
         dtype, heads = x_bnd.dtype, self.size.heads
 
-        def project(linear: nnx.Linear, with_bias: bool = True, ones: int = 0) -> jax.Array:
+        def project(linear: nnx.Linear, with_bias: bool = True) -> jax.Array:
             kernel_dhe = linear.kernel[...].astype(dtype).reshape(self.size.hidden, heads, -1)
-            kernel_dhe = jnp.pad(kernel_dhe, [(0, 0), (0, 0), (0, ones)])
             projected_bhne = jnp.einsum("bnd,dhe->bhne", x_bnd, kernel_dhe)
             bias_h1e = _bias(linear, dtype).reshape(heads, 1, -1)
-            bias_h1e = jnp.pad(bias_h1e, [(0, 0), (0, 0), (0, ones)], constant_values=1)
             return projected_bhne + bias_h1e if with_bias else projected_bhne
 
         query_bhne = project(self.query) * (self.size.hidden // heads) ** -0.5
@@ -85,7 +83,9 @@ class Layer(nnx.Module):
             totals_bhn1 = weights_bhnm.sum(-1, jnp.float32)[..., None]
             mixed_bhne = jnp.einsum("bhnm,bhme->bhne", dropout(weights_bhnm), project(self.value))
         else:  # A matrix unit is wider than a head, so it sums a column of ones for nothing.
-            both_bhne = jnp.einsum("bhnm,bhme->bhne", weights_bhnm, project(self.value, ones=1))
+            # Padding the kernel would be cheaper, but with FSDP it can crash the TPU compiler.
+            value_bhme = jnp.pad(project(self.value), [(0, 0)] * 3 + [(0, 1)], constant_values=1)
+            both_bhne = jnp.einsum("bhnm,bhme->bhne", weights_bhnm, value_bhme)
             mixed_bhne, totals_bhn1 = jnp.split(both_bhne, [both_bhne.shape[3] - 1], axis=3)
         mixed_bhne = (mixed_bhne / totals_bhn1.astype(jnp.float32)).astype(dtype)
         out_hed = self.attention_out.kernel[...].astype(dtype).reshape(heads, -1, self.size.hidden)
