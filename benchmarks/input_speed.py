@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -79,9 +80,10 @@ def _preparation(corpus: Path, vocabulary: Path, language: str) -> Row:
         def tokenise() -> None:
             theirs.append(float(_python("-c", _TOKENISE, scratch, str(corpus))))
 
-        ours, _ = alternate(1, prepare, tokenise)
+        ours, _ = alternate(3, prepare, tokenise)
     megabytes = sum(file.stat().st_size for file in corpus.iterdir()) / 1e6
-    return Row(f"prepare, {language}", "MB/s", megabytes / ours, megabytes / min(theirs), True)
+    peer = statistics.median(theirs[1:])
+    return Row(f"prepare, {language}", "MB/s", megabytes / ours, megabytes / peer, True)
 
 
 def _python(*arguments: str) -> bytes:

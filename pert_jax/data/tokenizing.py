@@ -89,10 +89,11 @@ class ShardWriter:
 
         line_ends = np.flatnonzero(np.frombuffer(text.encode("utf-32-le"), np.uint32) == ord("\n"))
         last_lines = np.cumsum([document.count("\n") + 1 for document in documents[:-1]], dtype=int)
-        owners = np.searchsorted(line_ends[last_lines - 1], offsets)
+        first_tokens = np.searchsorted(offsets, line_ends[last_lines - 1])
+        owners = np.repeat(range(len(documents)), np.diff(first_tokens, prepend=0, append=len(ids)))
         starts_document = np.diff(owners, prepend=-1) > 0
-        sentences = np.searchsorted(boundaries.sentence_starts(text), offsets, side="right")
-        starts_sentence = np.diff(sentences, prepend=-1) > 0
+        first_tokens = np.searchsorted(offsets, boundaries.sentence_starts(text))
+        starts_sentence = np.bincount(first_tokens, minlength=len(ids) + 1)[:-1] > 0
         # A word whose first character is inside a token starts no word: no token is ever parted.
         starts_word = boundaries.word_starts(text, given)[offsets]
         starts_word &= np.diff(offsets, prepend=-1) > 0

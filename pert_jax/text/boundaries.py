@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import regex
-import rjieba
 
 _SPACE, _LETTER, _HAN, _SYMBOL, _MARK = range(5)
 _CLASS_PATTERNS = {
@@ -85,6 +84,8 @@ def remove_separators(text: str, separator: str) -> tuple[str, np.ndarray]:
 
 
 def _jieba_cuts(text: str) -> np.ndarray:
+    import rjieba  # It loads its dictionary, which English has no need to wait for.
+
     # Line by line, so that the English lines of a mixed corpus cost nothing.
     lengths: list[int] = []
     for line in text.split("\n"):

@@ -17,7 +17,10 @@ from pert_jax.text.tokenizer import Tokenizer
 _PUNCTUATION = string.punctuation + "，。、；：？！“”（）《》"
 _COMMON_HAN = range(0x4E00, 0xA000)
 _MOST_CACHED_TOKENS = 600_000
-_PIECES_A_CALL = 2048
+_PIECES_A_CALL, _PIECES_A_TEXT = 2048, 64
+# Before every piece, even a text's first: SentencePiece's normaliser shifts all the offsets of a
+# text whose first character it drops. The line end keeps a combining mark off the space.
+_GAP = " \n"
 
 
 class BulkEncoder:
@@ -74,21 +77,34 @@ class BulkEncoder:
             self._forget()
         entries = np.fromiter(map(self._entry_of.__getitem__, pieces), np.int64, len(pieces))
         new = list(itertools.islice(self._entry_of, len(self._bounds) - 1, None))
-        ids: list[int] = []
-        offsets: list[int] = []
-        ends = []
-        for start in range(0, len(new), _PIECES_A_CALL):
-            some = new[start : start + _PIECES_A_CALL]
-            for encoding in self._pipeline.encode_batch(some, add_special_tokens=False):
-                ids += encoding.ids
-                offsets += [offset for offset, _ in encoding.offsets]
-                ends.append(len(ids))
-        new_ids = np.array(ids, np.int32)
-        new_ids[np.isin(new_ids, self._special_ids)] = self._unk_id
-        self._bounds = np.concatenate([self._bounds, len(self._ids) + np.array(ends, np.int64)])
-        self._ids = np.concatenate([self._ids, new_ids])
-        self._offsets = np.concatenate([self._offsets, np.array(offsets, np.int32)])
+        ids, offsets, counts = self._tokenize(new)
+        self._bounds = np.concatenate([self._bounds, len(self._ids) + np.cumsum(counts)])
+        self._ids = np.concatenate([self._ids, ids])
+        self._offsets = np.concatenate([self._offsets, offsets])
         return entries
+
+    def _tokenize(self, pieces: list[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """[tokens] ids, [tokens] offsets within their pieces, and [pieces] counts of tokens."""
+        # The pipeline spends longer on starting a text than on a word, so words share a text.
+        size, gap = (_PIECES_A_TEXT, _GAP) if self._parts_at_spaces else (1, "")
+        texts = [gap + gap.join(pieces[n : n + size]) for n in range(0, len(pieces), size)]
+        lengths = np.fromiter(map(len, pieces), np.int64, len(pieces)) + len(gap)
+        gap_starts = np.cumsum(lengths) - lengths
+        found: list[int] = []
+        starts: list[int] = []
+        texts_a_call = _PIECES_A_CALL // size
+        for first in range(0, len(texts), texts_a_call):
+            some = texts[first : first + texts_a_call]
+            encodings = self._pipeline.encode_batch(some, add_special_tokens=False)
+            for number, encoding in enumerate(encodings, first):
+                text_start = int(gap_starts[number * size])
+                found += encoding.ids
+                starts += [text_start + start for start, _ in encoding.offsets]
+        ids = np.array(found, np.int32)
+        ids[np.isin(ids, self._special_ids)] = self._unk_id
+        owners = np.searchsorted(gap_starts, starts, side="right") - 1
+        offsets = np.maximum(starts - gap_starts[owners] - len(gap), 0).astype(np.int32)
+        return ids, offsets, np.bincount(owners, minlength=len(pieces))
 
     def _forget(self) -> None:
         # A piece that it lacks gets the next number.

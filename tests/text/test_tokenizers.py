@@ -142,6 +142,20 @@ def test_another_sentencepiece_model_keeps_its_ids(tmp_path, model_type):
     assert_agrees_with_transformers(ours, exported(ours, tmp_path / "out"), lines)
 
 
+@pytest.mark.parametrize("kind", ["wordpiece", "sentencepiece"])
+def test_a_lines_tokens_do_not_depend_on_what_was_read_before(kind, trained, tmp_path):
+    vocabulary = write_vocabulary(tmp_path / "words.txt")
+    tokenizer = trained if kind == "sentencepiece" else load_tokenizer(vocabulary)
+    lines = ["\x01\x02\x03the cat \u0301sat", *AWKWARD, *generated_lines(400)]
+    encoder = BulkEncoder(tokenizer)
+    encoder.encode("\n".join(lines))
+    for line, expected in zip(lines, tokenizer.tokenize(lines), strict=True):
+        assert encoder.encode(line)[0].tolist() == expected.ids.tolist()
+    plain = "a seldom seen phrase, unforeseeably"
+    offsets = tokenizer.tokenize([plain])[0].offsets
+    assert encoder.encode(plain)[1].tolist() == offsets[:, 0].tolist()
+
+
 def test_special_tokens_in_a_corpus_stay_text(trained, tmp_path):
     for tokenizer in (trained, load_tokenizer(write_vocabulary(tmp_path / "v.txt"))):
         ids, _ = BulkEncoder(tokenizer).encode("a [SEP] b[MASK] [CLS] [PAD]")
