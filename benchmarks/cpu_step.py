@@ -12,7 +12,7 @@ from pert_jax.model import huggingface
 from pert_jax.model.spec import Architecture, ModelSpec
 from pert_jax.settings import PretrainSettings
 
-_SIZES = {"tiny": (32, 30), "mini": (16, 9), "base": (2, 3)}  # Rows a step, and rounds
+_SIZES = {"tiny": (32, 30), "mini": (16, 9), "base": (2, 5)}  # Rows a step, and rounds
 
 
 def rows(_: Folders) -> Iterator[Row]:

@@ -57,7 +57,7 @@ def keep_freed_memory() -> None:
     """glibc would map a CPU step's scratch memory anew each step, at a fifth of the step's time."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         trim_threshold, mmap_max, arena_max = -1, -4, -8
-        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(trim_threshold, -1)  # Never. The largest limit is 2 GB, and base's step frees more.
         mallopt(mmap_max, 0)
         mallopt(arena_max, 1)  # Only the first arena can grow without mapping.
 
