@@ -24,22 +24,35 @@ class Packer:
         document_starts = np.flatnonzero(tokens[cuts[:-1]] & store.FIRST).tolist()
         text = tokens & ~store.FIRST
         text[cuts[:-1]] |= store.WORD | store.SENTENCE
-        cls, sep = self.cls_id | store.SPECIAL | store.FIRST, self.sep_id | store.SPECIAL
         choose = random.Random(0)
-        rows = []
-        for examples in _fill_rows(cuts, document_starts, self.seq_len):
-            row, column = np.full(self.seq_len, self.pad_id, np.int32), 0
-            for first, end in examples:
+        examples = []  # Each one's first token, its second text's, its end, and its [CLS]'s place
+        for row, ranges in enumerate(_fill_rows(cuts, document_starts, self.seq_len)):
+            place = row * self.seq_len
+            for first, end in ranges:
                 middle = choose.randrange(first + 1, end) if end - first > 1 else end
-                row[column] = cls
-                column += 1
-                for a, b, kind in ((first, middle, 0), (middle, end, store.SECOND)):
-                    if length := cuts[b] - cuts[a]:
-                        row[column : column + length] = text[cuts[a] : cuts[b]] | kind
-                        row[column + length] = sep | kind
-                        column += length + 1
-            rows.append(row)
-        return np.stack(rows)
+                examples.append((cuts[first], cuts[middle], cuts[end], place))
+                place += cuts[end] - cuts[first] + 2 + (middle < end)
+        return self._lay_out(text, *np.array(sorted(examples)).T)
+
+    def _lay_out(
+        self,
+        text: np.ndarray,
+        starts: np.ndarray,
+        middles: np.ndarray,
+        ends: np.ndarray,
+        places: np.ndarray,
+    ) -> np.ndarray:
+        """The examples, which cover `text` in order, as [CLS] A [SEP] or [CLS] A [SEP] B [SEP]."""
+        rows = np.full((places.max() // self.seq_len + 1, self.seq_len), self.pad_id, np.int32)
+        flat, shifts = rows.reshape(-1), places + 1 - starts
+        lengths = np.column_stack([middles - starts, ends - middles]).ravel()
+        moves = np.repeat(np.column_stack([shifts, shifts + 1]), lengths)
+        kinds = np.repeat(np.tile(np.array([0, store.SECOND], np.int32), len(starts)), lengths)
+        flat[np.arange(len(text)) + moves] = text | kinds
+        flat[places] = self.cls_id | store.SPECIAL | store.FIRST
+        flat[middles + shifts] = self.sep_id | store.SPECIAL
+        flat[(ends + shifts + 1)[middles < ends]] = self.sep_id | store.SPECIAL | store.SECOND
+        return rows
 
 
 def _sentence_cuts(tokens: np.ndarray, longest: int) -> list[int]:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from typing import Any, TypeVar
 
+from pert_jax.allocator import keep_freed_memory
 from pert_jax.errors import PertError
 
 Result = TypeVar("Result")
@@ -50,12 +51,13 @@ def map_in_order(
             "again: it keeps the finished shards."
         ) from None
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=bool(running), cancel_futures=True)  # Idle workers write nothing.
 
 
 def _start(job: Callable[[Any], Any]) -> None:
     global _job
     _job = job
+    keep_freed_memory()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
     threading.Thread(target=_exit_with_parent, daemon=True).start()

@@ -14,6 +14,7 @@ _CLASS_PATTERNS = {
     _MARK: r"[\p{M}\u00ad\u200c\u200d]+",
     _SPACE: r"[\s\p{Cc}\u200b\ufeff]+",
 }
+_PLANES_IN_USE = ((0, 0x40000), (0xE0000, 0xF0000))  # The rest are empty or private
 _HAN_CHARACTER = regex.compile(r"\p{Han}")
 # Scripts and punctuation that are written without spaces.
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\u3000-\u303f\uff00-\uffef]")
@@ -102,6 +103,7 @@ def _character_classes() -> np.ndarray:
     every = np.arange(0x110000, dtype=np.uint32).tobytes().decode("utf-32-le", "surrogatepass")
     classes = np.full(len(every), _LETTER, np.uint8)
     for kind, pattern in _CLASS_PATTERNS.items():
-        for match in regex.finditer(pattern, every):
-            classes[match.start() : match.end()] = kind
+        for start, end in _PLANES_IN_USE:
+            for match in regex.finditer(pattern, every, pos=start, endpos=end):
+                classes[match.start() : match.end()] = kind
     return classes

@@ -4,12 +4,14 @@ Text is cut wherever the pipeline would cut it anyway. Each distinct piece goes 
 pipeline once, and NumPy assembles the rest.
 """
 
+import codecs
 import collections
 import itertools
 import json
 import string
 
 import numpy as np
+import pyarrow
 import tokenizers
 
 from pert_jax.text.tokenizer import Tokenizer
@@ -58,10 +60,9 @@ class BulkEncoder:
         is_cut = (character_ids >= 0) | (codes == ord("\n"))
         if self._parts_at_spaces:
             is_cut |= codes == ord(" ")
-        after_cut = np.concatenate([[True], is_cut[:-1]])
-        piece_starts = np.flatnonzero(after_cut & ~is_cut)
-        one_a_line = np.where(is_cut, np.uint32(ord("\n")), codes)[~(is_cut & after_cut)]
-        entries = self._entries(one_a_line.tobytes().decode("utf-32-le").split("\n")[:-1])
+        piece_starts, piece_ends = np.flatnonzero(np.diff(is_cut, prepend=True)).reshape(-1, 2).T
+        distinct, numbers = _distinct(codes[~is_cut], piece_ends - piece_starts)
+        entries = self._entries(distinct)[numbers]
 
         first, counts = self._bounds[entries], np.diff(self._bounds)[entries]
         cached = np.arange(counts.sum()) + np.repeat(first - (np.cumsum(counts) - counts), counts)
@@ -71,13 +72,13 @@ class BulkEncoder:
         order = np.argsort(starts, kind="stable")
         return ids[order], starts[order]
 
-    def _entries(self, pieces: list[str]) -> np.ndarray:
+    def _entries(self, pieces: list[bytes]) -> np.ndarray:
         """Each piece's place in the cache, after adding those that it lacks."""
         if len(self._ids) > _MOST_CACHED_TOKENS:
             self._forget()
         entries = np.fromiter(map(self._entry_of.__getitem__, pieces), np.int64, len(pieces))
-        new = list(itertools.islice(self._entry_of, len(self._bounds) - 1, None))
-        ids, offsets, counts = self._tokenize(new)
+        new = np.flatnonzero(entries >= len(self._bounds) - 1).tolist()
+        ids, offsets, counts = self._tokenize([codecs.utf_32_le_decode(pieces[n])[0] for n in new])
         self._bounds = np.concatenate([self._bounds, len(self._ids) + np.cumsum(counts)])
         self._ids = np.concatenate([self._ids, ids])
         self._offsets = np.concatenate([self._offsets, offsets])
@@ -108,7 +109,17 @@ class BulkEncoder:
 
     def _forget(self) -> None:
         # A piece that it lacks gets the next number.
-        self._entry_of: dict[str, int] = collections.defaultdict(itertools.count().__next__)
+        self._entry_of: dict[bytes, int] = collections.defaultdict(itertools.count().__next__)
         self._bounds = np.zeros(1, np.int64)  # Where each entry's tokens start
         self._ids = np.zeros(0, np.int32)
         self._offsets = np.zeros(0, np.int32)
+
+
+def _distinct(codes: np.ndarray, lengths: np.ndarray) -> tuple[list[bytes], np.ndarray]:
+    """Of the runs of `codes` with these lengths: the distinct ones, and which one each run is."""
+    bounds = np.concatenate([[0], np.cumsum(lengths * codes.itemsize)])
+    buffers = [None, pyarrow.py_buffer(bounds), pyarrow.py_buffer(codes)]
+    runs = pyarrow.Array.from_buffers(pyarrow.large_binary(), len(lengths), buffers)
+    coded = runs.dictionary_encode()
+    # Not to_numpy(), which imports pandas if it is installed.
+    return coded.dictionary.to_pylist(), np.from_dlpack(coded.indices)

@@ -1,7 +1,6 @@
 """Starts JAX on one host or many, and lets hosts agree. Host 0 leads: only it writes and speaks."""
 
 import contextlib
-import ctypes
 import os
 import signal
 import threading
@@ -18,6 +17,7 @@ from jax._src import hardware_utils
 from jax.experimental import multihost_utils
 
 from pert_jax import console, locks, storage
+from pert_jax.allocator import keep_freed_memory
 from pert_jax.errors import InputError, Interrupted, PertError
 
 Result = TypeVar("Result")
@@ -51,15 +51,6 @@ def start(platform: str) -> None:
     if not is_leader():
         console.mute()
     _use_compile_cache()
-
-
-def keep_freed_memory() -> None:
-    """glibc would map a CPU step's scratch memory anew each step, at a fifth of the step's time."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        mallopt(trim_threshold, -1)  # Never. The largest limit is 2 GB, and base's step frees more.
-        mallopt(mmap_max, 0)
-        mallopt(arena_max, 1)  # Only the first arena can grow without mapping.
 
 
 def _use_compile_cache() -> None:
