@@ -5,7 +5,6 @@ import zlib
 import numpy as np
 from flax import traverse_util
 
-from pert_jax.errors import InputError
 from pert_jax.model.heads import Params, abstract_model
 from pert_jax.model.spec import ModelSpec
 
@@ -51,8 +50,6 @@ def _attend_to_neighbours(encoder: Params, spec: ModelSpec) -> None:
     """
     size = spec.architecture
     width = size.hidden // size.heads
-    if size.heads < 2 or width < 2:
-        raise InputError('model.init="neighbour" needs two heads or more. Use model.init=bert.')
     # The slowest wave must tell the ends of an example apart.
     lowest = _HIGHEST_FREQUENCY / 40 * min(1, 64 / spec.seq_len)
     frequencies = np.geomspace(_HIGHEST_FREQUENCY, lowest, width // 2)

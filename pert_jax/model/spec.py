@@ -27,6 +27,11 @@ class Architecture:
             raise InputError(
                 f"model.hidden ({model.hidden}) must be a multiple of model.heads ({model.heads})."
             )
+        if model.init == "neighbour" and min(model.heads, model.hidden // model.heads) < 2:
+            raise InputError(
+                'model.init="neighbour" needs two heads or more, each at least two wide. '
+                "Use model.init=bert."
+            )
         positions = max(seq_len, _FEWEST_POSITIONS)
         return cls(vocab_size, model.hidden, model.layers, model.heads, 4 * model.hidden, positions)
 

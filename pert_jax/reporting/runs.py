@@ -10,7 +10,7 @@ from flax import traverse_util
 from pert_jax import storage
 from pert_jax.errors import InputError
 from pert_jax.training.metrics import read_metrics
-from pert_jax.workflows.run_folder import RESULTS_FILE, RunFolder
+from pert_jax.workflows.run_folder import RESULTS_FILE, RunFolder, seed_folders
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +46,7 @@ def differences(runs: Sequence[Run]) -> dict[str, list[Any]]:
 
 
 def _read(name: str, folder: storage.Path) -> Run:
-    seeds = [entry for entry in storage.visible_entries(folder) if entry.name.startswith("seed-")]
+    seeds = seed_folders(folder)
     run = RunFolder(seeds[0] if seeds else folder)
     if not run.config:
         raise InputError(f"{folder} is not a run folder. Name a --workdir of train or finetune.")

@@ -11,7 +11,8 @@ import jax
 from pert_jax import storage
 from pert_jax.console import say
 from pert_jax.errors import Diverged, InputError
-from pert_jax.model.spec import ModelSpec
+from pert_jax.model.initialisation import initial_params
+from pert_jax.model.spec import Architecture, ModelSpec
 from pert_jax.reporting.page import write_report
 from pert_jax.studies import probes, tables
 from pert_jax.studies.folder import StudyFolder
@@ -24,7 +25,7 @@ from pert_jax.workflows import corpora
 from pert_jax.workflows.finetuning import Finetuning, finetune
 from pert_jax.workflows.inference import Runner
 from pert_jax.workflows.pretraining import CORPUS_FOLDER, corruption, pretrain
-from pert_jax.workflows.run_folder import RESULTS_FILE, RunFolder
+from pert_jax.workflows.run_folder import PREDICTIONS_FILE, RESULTS_FILE, RunFolder, seed_name
 from pert_jax.workflows.saved_model import SavedModel
 from pert_jax.workflows.starting_point import StartingPoint
 
@@ -73,13 +74,10 @@ class Study:
         self.corpus, self.tokenizer = corpus.folder, corpus.tokenizer()
         corruption(recipe, self.tokenizer)  # It refuses a vocabulary with no [MASK].
         check_divides(settings.train.batch_size, make_mesh())
-        self.untrained = self._untrained()
+        self.size = Architecture.of(settings.model, self.tokenizer.size, settings.data.seq_len)
         self.data = {task: self._read(task) for task in settings.tasks}
-        fingerprints = {"corpus": corpus.fingerprint}
-        for task, data in self.data.items():
-            first_epoch = data.task.training_features(data.train, settings.seed, 0)
-            fingerprints[task] = data.fingerprint(first_epoch)
-        self.home.start(fingerprints)
+        fingerprints = {task: data.fingerprint(settings.seed) for task, data in self.data.items()}
+        self.home.start({"corpus": corpus.fingerprint} | fingerprints)
 
     def results_of(self, model: str) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -107,16 +105,16 @@ class Study:
         return found
 
     def _untrained(self) -> SavedModel:
-        start = StartingPoint(self.settings.pretraining(PERLM, str(self.corpus)))
-        spec = ModelSpec(start.architecture(self.tokenizer.size), "", self.settings.data.seq_len)
-        return SavedModel(SCRATCH, spec, self.tokenizer, start.params(spec, self.settings.seed), {})
+        spec = ModelSpec(self.size, "", self.settings.data.seq_len)
+        params = initial_params(spec, self.settings.seed, self.settings.model.init)
+        return SavedModel(SCRATCH, spec, self.tokenizer, params, {})
 
     def _read(self, task: str) -> Finetuning:
         hint = f"In a study, the keys of this task are --config.{task}.data.KEY."
         say(f"\nReading the data of {task}. {hint}")
         settings = self.settings.finetuning(task, str(self.corpus / FOLDER))
         try:
-            self.untrained.spec.architecture.check_length(settings.data.seq_len)
+            self.size.check_length(settings.data.seq_len)
             return Finetuning(settings)
         except InputError as error:
             raise InputError(f"{error} {hint}") from None
@@ -136,7 +134,7 @@ class Study:
         model = model if model in MODELS else PERLM
 
         def error(rate: float) -> float:
-            name = f"{_finetuning_name(model, task, rate)}/seed-{self.settings.seed}"
+            name = f"{_finetuning_name(model, task, rate)}/{seed_name(self.settings.seed)}"
             return -self._finetune(model, task, name, rate, 1)[self.data[task].task.main_score]
 
         rate = getattr(self.settings, task).train.learning_rate
@@ -184,8 +182,9 @@ class Study:
         return storage.read_json(self.folder / name / RESULTS_FILE)
 
     def _probe_words(self, model: str) -> dict[str, list[float]]:
-        saved = self.untrained
-        if model != SCRATCH:
+        if model == SCRATCH:
+            saved = self._untrained()
+        else:
             saved = RunFolder(self.folder / self.pretrained(model)).model().encoder_alone()
         examples = probes.word_start_examples(self.rows["eval"] or self.rows["train"])
         return probes.word_start_accuracy(examples, Runner(saved).outputs, self.settings.repeats)
@@ -197,11 +196,11 @@ class Study:
         score = functools.partial(probes.score_of, data.task, data.eval)
         changes: dict[str, list[float]] = {half: [] for half in halves}
         for seed in range(first, first + self.settings.repeats):
-            run = self.folder / name / f"seed-{seed}"
+            run = self.folder / name / seed_name(seed)
             outputs = Runner(RunFolder(run).model()).outputs
             logits = probes.shuffled_outputs(data.eval_features, outputs, self.tokenizer, seed)
             after = data.task.decode(data.eval, data.eval_features, logits)
-            before = list(map(json.loads, (run / "predictions.jsonl").read_bytes().splitlines()))
+            before = list(map(json.loads, (run / PREDICTIONS_FILE).read_bytes().splitlines()))
             for half, chosen in halves.items():
                 changes[half].append(score(after, chosen) - score(before, chosen))
         return changes

@@ -20,12 +20,18 @@ from pert_jax.model.spec import ModelSpec
 from pert_jax.tasks import batches, catalog, losses
 from pert_jax.tasks.finetune_settings import FinetuneSettings
 from pert_jax.tasks.options import TaskOptions
-from pert_jax.tasks.task import Feature, Prediction
+from pert_jax.tasks.task import Prediction
 from pert_jax.training import hosts, loop
 from pert_jax.training.mesh import make_mesh
 from pert_jax.training.records import Records
 from pert_jax.training.step import Trainer
-from pert_jax.workflows.run_folder import RESULTS_FILE, RunFolder
+from pert_jax.workflows.run_folder import (
+    PREDICTIONS_FILE,
+    RESULTS_FILE,
+    RunFolder,
+    seed_folders,
+    seed_name,
+)
 from pert_jax.workflows.starting_point import StartingPoint, describe
 
 Results = dict[str, Any]
@@ -39,9 +45,8 @@ def finetune(settings: FinetuneSettings, folder: storage.Path) -> Results | None
     hosts.require_same(settings, "the config")
     with hosts.claim(folder):
         seeds = range(settings.seed, settings.seed + settings.repeats)
-        folders = [folder / f"seed-{seed}" for seed in seeds] if len(seeds) > 1 else [folder]
-        has_seeds = any(entry.name.startswith("seed-") for entry in storage.visible_entries(folder))
-        if RunFolder(folder).config if len(seeds) > 1 else has_seeds:
+        folders = [folder / seed_name(seed) for seed in seeds] if len(seeds) > 1 else [folder]
+        if RunFolder(folder).config if len(seeds) > 1 else seed_folders(folder):
             RunFolder(folder).refuse("number of repeats")
         runs = [RunFolder(each) for each in folders]
         for seed, run in zip(seeds, runs, strict=True):
@@ -84,6 +89,10 @@ class Finetuning:
         self.task = catalog.make_task(name, self.tokenizer, data.seq_len, labels, options)
         self.eval_features = self.task.features(self.eval)
         self._check_labelled()
+        # Of a seed and an epoch. The fingerprint and the first steps read the same ones.
+        self._features = functools.lru_cache(1)(
+            functools.partial(self.task.training_features, self.train)
+        )
 
     def _check_labelled(self) -> None:
         """Refuses evaluation data with no labels now, and not after the training."""
@@ -91,22 +100,19 @@ class Finetuning:
         blank = [np.zeros((len(each.input_ids), outputs)) for each in self.eval_features]
         self._score(self.task.decode(self.eval, self.eval_features, blank))
 
-    def fingerprint(self, first_epoch: Sequence[Feature]) -> str:
+    def fingerprint(self, seed: int) -> str:
         digest = hashlib.sha256(json.dumps(self.spec.labels).encode())
-        for feature in (*first_epoch, *self.eval_features):
+        for feature in (*self._features(seed, 0), *self.eval_features):
             digest.update(feature.input_ids.tobytes() + feature.targets.tobytes())
         return digest.hexdigest()[:16]
 
     def run(self, seed: int, run: RunFolder) -> Results:
         settings, train = dataclasses.replace(self.settings, seed=seed), self.settings.train
-        of_epoch = functools.partial(self.task.training_features, self.train, seed)
-        features_of = functools.lru_cache(1)(of_epoch)
-        first_epoch = features_of(0)
-        fingerprint = self.fingerprint(first_epoch)
+        features_of, fingerprint = functools.partial(self._features, seed), self.fingerprint(seed)
         hosts.require_same(fingerprint, "the task's data")
         run.record(settings, self.spec, self.tokenizer, fingerprint)
 
-        steps_an_epoch = math.ceil(len(first_epoch) / train.batch_size)
+        steps_an_epoch = math.ceil(len(features_of(0)) / train.batch_size)
         steps = train.steps or math.ceil(train.epochs * steps_an_epoch)
         loss = losses.span_loss if self.task.head == "span" else losses.label_loss
         trainer = Trainer(self.spec, loss, train, steps, settings.model.dropout, seed, make_mesh())
@@ -151,7 +157,7 @@ class Finetuning:
 
     def _write(self, folder: storage.Path, results: Results, predictions: list[Prediction]) -> None:
         lines = (json.dumps(each, ensure_ascii=False) + "\n" for each in predictions)
-        storage.write_text(folder / "predictions.jsonl", "".join(lines))
+        storage.write_text(folder / PREDICTIONS_FILE, "".join(lines))
         if official := catalog.official_predictions(self.spec.task, self.eval, predictions):
             storage.write_json(folder / "predictions.json", official)
         storage.write_json(folder / RESULTS_FILE, results)
@@ -172,7 +178,7 @@ def _summarise(every: list[Results], main_score: str) -> Results:
         f"{main_score} over {len(every)} seeds: best {best[main_score]:.4f}, "
         f"mean {mean[main_score]:.4f}, standard deviation {spread[main_score]:.4f}."
     )
-    return best | {"best_run": f"seed-{best['seed']}", "mean": mean, "std": spread, "runs": every}
+    return best | {"best_run": seed_name(best["seed"]), "mean": mean, "std": spread, "runs": every}
 
 
 def _sample(examples: list[catalog.Example], most: int) -> list[catalog.Example]:

@@ -17,7 +17,7 @@ from pert_jax.training.metrics import read_metrics
 from pert_jax.workflows.saved_model import CONFIG_FILE, SavedModel
 
 FORMAT_VERSION = 1
-RESULTS_FILE = "results.json"
+RESULTS_FILE, PREDICTIONS_FILE = "results.json", "predictions.jsonl"
 # These change the schedule from the resumed step on, which a user may well mean to do.
 _ANNOUNCED = {"train.steps", "train.epochs", "train.learning_rate", "train.warmup"}
 # These say how to run, or where the data is; the data itself is compared by fingerprint.
@@ -32,6 +32,15 @@ FREE_KEYS = {
 
 def is_run(config: Any) -> bool:
     return isinstance(config, dict) and config.get("format") == "run"
+
+
+def seed_name(seed: int) -> str:
+    """The folder of one seed, in a fine-tuning with several."""
+    return f"seed-{seed}"
+
+
+def seed_folders(folder: storage.Path) -> list[storage.Path]:
+    return [entry for entry in storage.visible_entries(folder) if entry.name.startswith("seed-")]
 
 
 def changed_keys(before: Any, now: Any) -> dict[str, str]:
