@@ -48,6 +48,15 @@ def word_starts(text: str, given: np.ndarray | None = None) -> np.ndarray:
     return starts & (classes != _SPACE)
 
 
+def past_spaces(text: str, offsets: np.ndarray) -> np.ndarray:
+    """Moves each offset that is on a space to the next word, or to its line's end."""
+    codes = np.frombuffer(f"{text}\n".encode("utf-32-le"), np.uint32)
+    if not (_character_classes()[codes[offsets]] == _SPACE).any():
+        return offsets
+    stops = np.flatnonzero((_character_classes()[codes] != _SPACE) | (codes == ord("\n")))
+    return stops[np.searchsorted(stops, offsets)]
+
+
 def sentence_starts(text: str) -> np.ndarray:
     """The offsets at which sentences start, ascending. Every line starts one."""
     ends = [match.end() for match in _SENTENCE_END.finditer(text)]

@@ -20,7 +20,7 @@ _PUNCTUATION = string.punctuation + "，。、；：？！“”（）《》"
 _COMMON_HAN = range(0x4E00, 0xA000)
 _MOST_CACHED_TOKENS = 600_000
 _PIECES_A_CALL, _PIECES_A_TEXT = 2048, 64
-# Before every piece, even a text's first: SentencePiece's normaliser shifts all the offsets of a
+# Before every piece, even a text's first: a precompiled normaliser shifts all the offsets of a
 # text whose first character it drops. The line end keeps a combining mark off the space.
 _GAP = " \n"
 

@@ -68,13 +68,21 @@ class Tokenizer:
         return np.array(encoding.ids, np.int32), np.array(encoding.type_ids, np.int32)
 
     def tokenize(self, texts: Sequence[str]) -> list[Tokens]:
-        encodings = self.pipeline.encode_batch(
-            [well_formed(text) for text in texts], add_special_tokens=False
-        )
+        texts = [well_formed(text) for text in texts]
+        skips = [self._dropped_at_start(text) for text in texts]
+        rests = [text[skip:] for text, skip in zip(texts, skips, strict=True)]
+        encodings = self.pipeline.encode_batch(rests, add_special_tokens=False)
         return [
-            Tokens(np.array(each.ids, np.int32), np.array(each.offsets, np.int32).reshape(-1, 2))
-            for each in encodings
+            Tokens(np.array(e.ids, np.int32), np.array(e.offsets, np.int32).reshape(-1, 2) + skip)
+            for e, skip in zip(encodings, skips, strict=True)
         ]
+
+    def _dropped_at_start(self, text: str) -> int:
+        """A precompiled normaliser would leave these characters out of every offset."""
+        normalizer, count = self.pipeline.normalizer, 0
+        while normalizer and count < len(text) and not normalizer.normalize_str(text[count]):
+            count += 1
+        return count
 
     def pieces(self, ids: Sequence[int] | np.ndarray) -> list[str]:
         """Each id's entry in the vocabulary."""

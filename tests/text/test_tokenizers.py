@@ -8,6 +8,7 @@ from pydoc_data.topics import topics
 import pytest
 import regex
 import sentencepiece
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from toy_runs import corpus_text, write_vocabulary
 from transformers import AutoTokenizer
 
@@ -154,6 +155,24 @@ def test_a_lines_tokens_do_not_depend_on_what_was_read_before(kind, trained, tmp
     plain = "a seldom seen phrase, unforeseeably"
     offsets = tokenizer.tokenize([plain])[0].offsets
     assert encoder.encode(plain)[1].tolist() == offsets[:, 0].tolist()
+
+
+def test_characters_that_a_precompiled_normaliser_drops_still_count_in_offsets():
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(corpus_text(200).split("\n")),
+        model_writer=model,
+        vocab_size=100,
+        hard_vocab_limit=False,
+        minloglevel=2,
+    )
+    proto = ModelProto.FromString(model.getvalue())
+    proto.normalizer_spec.name = "user_defined"  # Only then is its table used.
+    tokenizer = sentencepiece_model.convert(proto.SerializeToString(), "own.model")
+    clean, marked = tokenizer.tokenize(["The old cat", "\x01\x02The old cat"])
+    assert marked.offsets.tolist() == (clean.offsets + 2).tolist()
+    ids, starts = BulkEncoder(tokenizer).encode("\x01\x02The old cat")
+    assert (ids.tolist(), starts.tolist()) == (clean.ids.tolist(), marked.offsets[:, 0].tolist())
 
 
 def test_special_tokens_in_a_corpus_stay_text(trained, tmp_path):
