@@ -1,6 +1,7 @@
 """Prepares a corpus into a store: streaming, on every core, and resumable."""
 
 import collections
+import contextlib
 import hashlib
 import heapq
 import json
@@ -128,12 +129,20 @@ def _reuse(prepared: Store, corpus: Corpus, stamp: str, recipe: dict[str, Any]) 
     # Copying a file changes its date, so only the text itself can tell.
     if stamp != prepared.manifest["stamp"]:
         say(f"Comparing {corpus.source} with the text that was prepared.")
-        digests = [tokenizing.text_digest(documents) for documents in _shard_documents(corpus)]
+        digests = []
+        with Progress("compare", "shards", None) as progress:
+            for documents in _shard_documents(corpus):
+                digests.append(tokenizing.text_digest(documents))
+                progress.update(len(digests))
         if _digest(digests) != prepared.manifest["text"]:
             raise InputError(
                 f"{prepared.folder} was prepared from another corpus than data.source "
                 f"({corpus.source}) now holds. Use a new folder, or keep the old text with "
                 f"--config.data.source={prepared.folder}."
+            )
+        with contextlib.suppress(OSError):  # A folder that is read-only is compared again.
+            storage.write_json(
+                prepared.folder / store.MANIFEST, prepared.manifest | {"stamp": stamp}
             )
     return prepared
 

@@ -17,7 +17,16 @@ def open_corpus(
     if not store.is_store(settings.source):
         corpus = preparation.prepare(settings, tokenizer, folder)
         return corpus, open_rows(corpus, settings.seq_len, folder)
-    corpus = Store.open(storage.path(settings.source))
+    return open_prepared(settings, tokenizer, folder)
+
+
+def open_prepared(
+    settings: CorpusSettings, tokenizer: Tokenizer | None, folder: storage.Path
+) -> tuple[Store, dict[str, Rows]]:
+    """The same without reading raw text, for when `open_corpus` has run on another host."""
+    corpus = Store.open(
+        storage.path(settings.source) if store.is_store(settings.source) else folder
+    )
     if tokenizer and tokenizer.fingerprint != corpus.tokenizer().fingerprint:
         raise InputError(
             f"{settings.source} was prepared with another tokenizer (fingerprint "

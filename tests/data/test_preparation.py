@@ -7,6 +7,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import sentencepiece
 from toy_runs import Process, corpus_text, run, write_vocabulary
 
 from pert_jax import storage
@@ -54,6 +55,36 @@ def test_segmentation_marks_words_and_never_changes_ids(prepare):
         given = prepare(text, f"b{number}", word_separator=separator)
         assert words(given) == ["今", "天用", "iphone13", "拍", "照"]
         assert np.array_equal(tokens(given) & store.ID_MASK, tokens(by_jieba) & store.ID_MASK)
+
+
+@pytest.mark.parametrize("add_dummy_prefix", [True, False])
+def test_words_and_sentences_start_at_a_token_that_holds_their_space(tmp_path, add_dummy_prefix):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(corpus_text(200).split("\n")),
+        model_prefix=str(tmp_path / "own"),
+        vocab_size=100,
+        hard_vocab_limit=False,
+        add_dummy_prefix=add_dummy_prefix,
+        minloglevel=2,
+    )
+    (tmp_path / "text.txt").write_text("The old  cat sees. One dog paints.")
+    settings = CorpusSettings(source=str(tmp_path / "text.txt"))
+    tokenizer = load_tokenizer(tmp_path / "own.model")
+    corpus = preparation.prepare(settings, tokenizer, storage.path(tmp_path / "out"))
+    found = [word.strip("▁") for word in words(corpus)]
+    assert found == ["The", "old", "cat", "sees", ".", "One", "dog", "paints", "."]
+    flagged = tokens(corpus)
+    assert np.flatnonzero(flagged[flagged & store.WORD > 0] & store.SENTENCE).tolist() == [0, 5]
+
+
+def test_a_copied_corpus_is_compared_only_once(prepare, tmp_path, capsys):
+    corpus = prepare(corpus_text())
+    os.utime(tmp_path / "text.txt", (0, 0))
+    for _ in range(2):
+        settings = CorpusSettings(source=str(tmp_path / "text.txt"))
+        again = preparation.prepare(settings, corpus.tokenizer(), corpus.folder)
+        assert again.fingerprint == corpus.fingerprint
+    assert capsys.readouterr().err.count("Comparing") == 1
 
 
 def test_one_worker_and_many_write_the_same_bytes(prepare, monkeypatch):
