@@ -2,7 +2,8 @@
 
   echo 'Ada Lovelace lived in London.' | pert-jax predict dslim/bert-base-NER
 
-If the inputs have labels, the scores follow on stderr.
+If the inputs have labels, the scores follow on stderr. An option that is left out has the value
+that the model was trained with.
 """
 
 import json
@@ -16,6 +17,13 @@ _OPTIONS = {
     "text_column": "the column that holds the text",
     "pair_column": "the column that holds a pair's second text",
     "label_column": "the column that holds the label",
+    "scoring": "of answers: squad or cmrc",
+}
+_COUNTS = {
+    "stride": "tokens from one window's start to the next",
+    "max_question_tokens": "a longer question is cut",
+    "max_answer_tokens": "the longest answer that is predicted",
+    "n_best": "answers listed in a prediction",
 }
 
 
@@ -30,6 +38,8 @@ def main(argv: Sequence[str]) -> None:
     )
     for name, meaning in _OPTIONS.items():
         parser.add_argument(f"--{name}", help=meaning)
+    for name, meaning in _COUNTS.items():
+        parser.add_argument(f"--{name}", type=command.positive, metavar="N", help=meaning)
     arguments = parser.parse_args(argv)
     if arguments.file is None and sys.stdin.isatty():
         parser.error("name a FILE, or pipe text in")
@@ -38,7 +48,7 @@ def main(argv: Sequence[str]) -> None:
     from pert_jax.workflows.inference import Predictor
     from pert_jax.workflows.opening import open_model
 
-    given = {name: value for name in _OPTIONS if (value := getattr(arguments, name))}
+    given = {name: value for name in _OPTIONS | _COUNTS if (value := getattr(arguments, name))}
     predictor = Predictor(open_model(arguments.model), given)
     examples = predictor.read(arguments.file or "-")
     predictions = predictor.predict(examples)

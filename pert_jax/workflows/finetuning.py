@@ -110,10 +110,11 @@ class Finetuning:
         settings, train = dataclasses.replace(self.settings, seed=seed), self.settings.train
         features_of, fingerprint = functools.partial(self._features, seed), self.fingerprint(seed)
         hosts.require_same(fingerprint, "the task's data")
-        run.record(settings, self.spec, self.tokenizer, fingerprint)
-
         steps_an_epoch = math.ceil(len(features_of(0)) / train.batch_size)
         steps = train.steps or math.ceil(train.epochs * steps_an_epoch)
+        run.check_schedule(settings, steps)
+        run.record(settings, self.spec, self.tokenizer, fingerprint)
+
         loss = losses.span_loss if self.task.head == "span" else losses.label_loss
         trainer = Trainer(self.spec, loss, train, steps, settings.model.dropout, seed, make_mesh())
         say(f"Model: {describe(self.spec)}; {trainer.dtype} on {hosts.describe()}.")

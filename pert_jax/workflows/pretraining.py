@@ -42,13 +42,14 @@ def pretrain(settings: PretrainSettings, folder: storage.Path) -> None:
         run = RunFolder(folder)
         run.check_settings(settings)
         start = StartingPoint(settings, run)
-        opening = functools.partial(
-            corpora.open_corpus, settings.data, start.tokenizer, folder / CORPUS_FOLDER
-        )
-        corpus, rows = hosts.on_leader(opening) or opening()
+        arguments = settings.data, start.tokenizer, folder / CORPUS_FOLDER
+        opened = hosts.on_leader(lambda: corpora.open_corpus(*arguments))
+        corpus, rows = opened or corpora.open_prepared(*arguments)
+        hosts.require_same(corpus.fingerprint, "the prepared corpus")
         say(corpora.summary(corpus, rows))
         tokenizer = corpus.tokenizer()
         job = _Pretraining(settings, start, tokenizer, rows, mesh)
+        run.check_schedule(settings, job.trainer.steps)
         run.record(settings, job.trainer.spec, tokenizer, corpus.fingerprint)
         job.announce()
         state, _ = loop.train(job.trainer, job.for_loop(), Records(folder, settings.train))

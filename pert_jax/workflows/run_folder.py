@@ -87,12 +87,29 @@ class RunFolder:
         task = getattr(settings, "task", None) or settings.objective
         if task != self.spec.task:
             self.refuse(f"task ({self.spec.task}, now {task})")
-        changes = changed_keys(self.settings(type(settings)), settings)
-        changes = {key: each for key, each in changes.items() if key not in {*FREE_KEYS, "repeats"}}
-        if refused := [change for key, change in changes.items() if key not in _ANNOUNCED]:
+        if refused := [each for key, each in self._changes(settings) if key not in _ANNOUNCED]:
             self.refuse(" and ".join(refused))
-        if changes:
-            say(f"Continuing with another {' and '.join(changes.values())}.")
+        before, now = self.config["train"]["keep_every"], settings.train.keep_every
+        kept = [step for step in self.steps if before and step % before == 0]
+        if lost := [step for step in kept if not now or step % now]:
+            raise InputError(
+                f"{self.folder} keeps step {lost[0]:,} for good, and train.keep_every={now} would "
+                f"delete it. Set --config.train.keep_every={before}, or first move such "
+                f"steps out of {checkpoints.LATEST}/."
+            )
+
+    def check_schedule(self, settings: Any, steps: int) -> None:
+        """Another schedule must have steps left to act on, or the records would be false."""
+        if not self.has_started:
+            return
+        if changes := " and ".join(each for _, each in self._changes(settings)):
+            if self.steps and self.steps[-1] >= steps:
+                self.refuse(f"{changes}, and it has already trained {self.steps[-1]:,} steps")
+            say(f"Continuing with another {changes}.")
+
+    def _changes(self, settings: Any) -> list[tuple[str, str]]:
+        changes = changed_keys(self.settings(type(settings)), settings)
+        return [(key, each) for key, each in changes.items() if key not in {*FREE_KEYS, "repeats"}]
 
     def record(self, settings: Any, spec: ModelSpec, tokenizer: Tokenizer, data: str) -> None:
         """Writes what the run is, unless it has started with another tokenizer or other `data`."""

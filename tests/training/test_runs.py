@@ -164,6 +164,8 @@ def test_a_run_folder_refuses_another_run(toy, tmp_path):
     (tmp_path / "other.txt").write_text(corpus_text(seed=1), encoding="utf-8")
     for change, message in [
         ({"model__hidden": 64}, r"model.hidden \(32, now 64\)"),
+        ({"train__learning_rate": 0.5}, r"now 0.5\), and it has already trained 20 steps"),
+        ({"train__steps": 14}, "already trained 20 steps"),
         ({"seed": 1}, r"seed \(0, now 1\)"),
         ({"data__tokenizer": write_vocabulary(tmp_path / "v.txt", True)}, "another tokenizer"),
         ({"data__source": tmp_path / "other.txt"}, "another corpus"),
@@ -173,6 +175,14 @@ def test_a_run_folder_refuses_another_run(toy, tmp_path):
     with locks.exclusive(storage.path(folder)), pytest.raises(InputError, match="Another process"):
         run(*toy.train(folder))
     assert metrics(folder) == metrics(toy.run) and steps_in(folder) == [7, 14, 20]
+    assert (folder / "config.json").read_text() == (toy.run / "config.json").read_text()
+
+
+def test_a_finished_run_can_be_extended(toy, tmp_path, capsys):
+    folder = shutil.copytree(toy.run, tmp_path / "run")
+    run(*toy.train(folder, train__steps=22))
+    assert "Continuing with another train.steps (20, now 22)" in capsys.readouterr().err
+    assert steps_in(folder)[-1] == 22
 
 
 def test_a_tpu_that_is_not_there_stops_the_job(toy, tmp_path):
@@ -192,6 +202,11 @@ def test_utilisation_profile_and_retention(toy, tmp_path, monkeypatch):
     row = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
     flops_a_token = 6 * (12 * 32**2 + 2 * 32 * 32)
     assert 1 <= row["mfu"] / (row["tokens_per_second"] * flops_a_token / 1e12) < 1.4  # Padding
+    for every in (0, 16):
+        with pytest.raises(InputError, match="keeps step 8 for good"):
+            run(*toy.train(tmp_path, train__steps=30, train__keep_every=every))
+    run(*toy.train(tmp_path, train__keep_checkpoints=1, train__keep_every=4))
+    assert steps_in(tmp_path) == [8, 16, 20]
 
 
 def test_a_corpus_smaller_than_a_batch_is_announced(toy, tmp_path, capsys):

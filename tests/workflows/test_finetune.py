@@ -125,6 +125,20 @@ def test_several_seeds_from_scratch_report_best_mean_and_spread(finetuned):
     assert pert_jax.load(folder / "run").predict(["A cat."])[0]["label"] in ANIMALS
 
 
+def test_a_finished_run_does_not_answer_for_another_rate(finetuned, toy):
+    folder, _ = finetuned("classify")
+    keys = {"init_from": toy.run, "data__train": folder / "train", "data__eval": folder / "dev"}
+    keys |= {"train__epochs": 8, "train__batch_size": 8, "train__learning_rate": 0.02}
+    with pytest.raises(InputError, match=r"learning_rate \(0.01, now 0.02\), and it has already"):
+        run("finetune", "--config=classify", f"--workdir={folder}/run", *flags(**keys))
+
+
+def test_predict_takes_the_options_for_answers(finetuned):
+    folder, _ = finetuned("qa")
+    printed = run("predict", folder / "run", folder / "dev", "--n_best=2", "--scoring=cmrc")
+    assert {len(json.loads(line)["n_best"]) for line in printed.splitlines()} == {2}
+
+
 def test_any_number_of_examples_gets_its_own_predictions_in_order(finetuned):
     model, rng = pert_jax.load(finetuned("classify")[0] / "run"), random.Random(0)
     texts = [sentence(rng) * rng.randint(1, 3) for _ in range(17)]
