@@ -137,6 +137,22 @@ def test_a_large_corpus_is_sampled_throughout(capsys):
     assert "big has 1,000 sentences" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("b.txt", "".join(f"{c} {t}\n" for c, t in zip(WRONG, "OOOBIEOO", strict=True))),
+        ("b.jsonl", f'{{"text": "{WRONG}", "corrected": "{RIGHT}"}}\n'),
+        ("b.csv", f"Wrong,Corrected\n{WRONG},{RIGHT}\n"),
+        ("b.txt", f"{WRONG}\t{RIGHT}\n"),
+    ],
+)
+def test_wrong_sentences_in_a_folder_are_not_taken_for_correct_text(tmp_path, name, content):
+    (tmp_path / "a.jsonl").write_text(f'{{"text": "{RIGHT}"}}\n', encoding="utf-8")
+    (tmp_path / name).write_text(content, encoding="utf-8")
+    with pytest.raises(InputError, match=f"{name} is a table or holds tags"):
+        catalog.read_examples("word_order", str(tmp_path), TaskOptions(), "train")
+
+
 def test_a_folder_is_held_out_by_document(tmp_path):
     (tmp_path / "a.txt").write_text(CORPUS, encoding="utf-8")
     examples = catalog.read_examples("word_order", str(tmp_path), TaskOptions(), "train")

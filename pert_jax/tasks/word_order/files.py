@@ -1,6 +1,7 @@
 """Reads word order data: plain text, tagged words, or pairs of wrong and corrected sentences."""
 
 import itertools
+import json
 from collections.abc import Iterable, Sequence
 
 from pert_jax import storage
@@ -28,6 +29,13 @@ def read(name: str, options: TaskOptions, split: Split) -> Sequence[Example]:
         return _from_corpus(corpus, name, split)
     paths = [name] if name == lines.STDIN else list(map(str, documents.find_files(name)))
     if name != lines.STDIN and paths != [str(storage.path(name))]:
+        if found := next(
+            (p for p in paths if _is_labelled(tables.Source(p, options.encoding))), ""
+        ):
+            raise InputError(
+                f"{found} is a table or holds tags, and a folder or glob is read as plain text. "
+                "Name one such file, joining several if need be."
+            )
         return _from_corpus(corpus, name, split)
     source = tables.Source(name, options.encoding)
     if not source.has_records and files.is_conll(source):
@@ -59,6 +67,17 @@ def _from_corpus(texts: Iterable[str], name: str, split: Split) -> Sequence[Exam
         return [Shuffled(Sentence.from_text(line)) for text in texts for line in text.split("\n")]
     sentences = generate.sample_sentences(texts, _MOST_SENTENCES[split], name)
     return sentences if split == "train" else generate.with_fixed_swaps(sentences)
+
+
+def _is_labelled(source: tables.Source) -> bool:
+    """From its first lines alone, since a corpus's file may be huge."""
+    if not source.has_records:
+        return source.is_named_as_table or files.is_conll(source) or _has_pairs(source)
+    try:
+        row = tables.Row("", dict(json.loads(next(filter(str.strip, source.head), "{}"))))
+    except (ValueError, TypeError):  # The corpus's reader will say what is wrong.
+        return False
+    return bool(row.get(_CORRECTED)) or _is_tagged(row)
 
 
 def _has_pairs(source: tables.Source) -> bool:
