@@ -33,7 +33,7 @@ class LoadedModel:
 
     @functools.cached_property
     def module(self) -> Encoder:
-        """The Flax NNX encoder. Call it as `module(input_ids, attention_mask, type_ids)`."""
+        """The Flax NNX encoder. Call it as `module(input_ids, segment_ids, type_ids)`."""
         encoder = self._saved.encoder_alone()
         structure, _ = abstract_model(encoder.spec)
         return nnx.merge(structure, jax.tree.map(jnp.array, encoder.whole_params())).encoder

@@ -74,6 +74,9 @@ class StudySettings(PretrainRecipe):
     def problem(self) -> str | None:
         if not self.rate_factors:
             return "rate_factors is empty. Give '(1,)' to try only the config's learning rates."
+        for task in TASK_NAMES:
+            if getattr(self, task).train.platform:
+                return f"A study has one platform. Set train.platform, not {task}.train.platform."
         if unknown := set(_listed(self.ablation_tasks)) - set(TASK_NAMES):
             return f"ablation_tasks has {min(unknown)!r}. Use some of: {', '.join(TASK_NAMES)}."
         return None

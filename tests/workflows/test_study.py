@@ -99,6 +99,7 @@ def test_each_objective_gets_its_own_best_rate_and_ablations_take_perlms(
         ({"ablations": "scope=line"}, "scope is 'line'"),
         ({"classify__data__seq_len": 768}, "512 positions.*--config.classify.data.KEY"),
         ({"model__heads": 1}, "two heads"),
+        ({"ner__train__platform": "tpu"}, "one platform"),
         ({"ablation_tasks": "nre"}, "'nre'"),
         ({"classify__data__train": ""}, "at least one task"),
         ({"qa__data__train": "absent.json"}, "absent.json"),
