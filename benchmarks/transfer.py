@@ -22,7 +22,7 @@ _SETS = {  # The task, its files, its score, and its keys
         {"data.seq_len": 64, "train.steps": 200, "data.max_train_examples": 6400},
     ),
 }
-_SHARED = {"repeats": 3, "model.dropout": 0, "train.learning_rate": 2e-3}
+_SHARED = {"repeats": 3, "model.dropout": 0, "train.optimizer": "muon", "train.learning_rate": 1e-3}
 _SHARED |= {"train.microbatch_size": 64, "data.max_eval_examples": 2000}
 
 
