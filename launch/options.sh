@@ -62,7 +62,7 @@ read_options() {
   while (($#)); do
     case $1 in
       -h | --help) usage; exit 0 ;;
-      --dry-run) dry_run=true ;;
+      --dry-run) dry_run=true speaker='tpu.sh (dry run)' ;;
       --spot) only_for "$1" create train; create_flags+=(--spot) ;;
       --follow) only_for "$1" logs; follow=true ;;
       --) only_for "A trainer argument" run train; shift; trainer_arguments=("$@"); break ;;

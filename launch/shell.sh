@@ -1,11 +1,12 @@
 # shellcheck shell=bash
 # Messages, quoting, and child processes that a signal can interrupt.
 
+speaker=tpu.sh
 child=
 child_must_finish=false
 
 # In a subshell: after a write to a closed terminal, old bash replays the text into later output.
-say() { (printf 'tpu.sh: %s\n' "$*" >&2) || true; }
+say() { (printf '%s: %s\n' "$speaker" "$*" >&2) || true; }
 
 fail() {
   say "$@"

@@ -55,6 +55,7 @@ def test_a_dry_run_runs_nothing_and_prints_what_a_real_run_does(cloud):
     options = ("--project=my-project", "--spot")
     printed = cloud.train("--dry-run", *options)
     assert (printed.returncode, cloud.get("calls")) == (0, [])
+    assert "(dry run): pert-jax is deleted" in printed.stderr
     cloud.train(*options)
 
     def shapes(commands):
