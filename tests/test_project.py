@@ -24,7 +24,7 @@ LAYERS = [
     {"data"},
     {"model"},
     {"text"},
-    {"settings", "storage", "locks", "console", "quiet", "errors"},
+    {"settings", "storage", "locks", "console", "quiet", "errors", "allocator"},
 ]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names}
 

@@ -71,7 +71,8 @@ class Cloud:
 
     def _write_checkout(self):
         shutil.copytree(ROOT / "launch", self.checkout / "launch")
-        for name in ("configs/base.py", "configs/finetune/ner.py", "pert_jax/__init__.py", ".env"):
+        configs = ("configs/base.py", "configs/tiny.py", "configs/finetune/ner.py")
+        for name in (*configs, "pert_jax/__init__.py", ".env"):
             (self.checkout / name).parent.mkdir(exist_ok=True)
             (self.checkout / name).touch()
         (self.checkout / "requirements-tpu.txt").write_text("jax\n")

@@ -24,7 +24,7 @@ def plan(folder, tpu, **keys):
 @needs_libtpu
 def test_a_step_that_does_not_fit_gets_settings_that_do(tmp_path):
     keys = {"data__seq_len": 4096, "model__heads": 128, "train__batch_size": 5}
-    found = plan(tmp_path, "v5litepod-1", **keys)
+    found = plan(tmp_path, "v5litepod-1", model__init="bert", **keys)
     assert not found["fits"] and found["hbm_bytes"] > found["hbm_capacity_bytes"]
     assert found["estimated_mfu"] is None
     assert found["settings_that_fit"]["train.microbatch_size"] < 5
