@@ -2,8 +2,8 @@
 
   echo 'Ada Lovelace lived in London.' | pert-jax predict dslim/bert-base-NER
 
-If the inputs have labels, the scores follow on stderr. An option that is left out has the value
-that the model was trained with.
+If the inputs have labels, the scores follow on stderr. An option that is left out, other than
+--encoding, has the value that the model was trained with.
 """
 
 import json
