@@ -11,6 +11,7 @@ os.environ.update(
     JAX_PLATFORMS="cpu",
     NO_GCE_CHECK="true",
     TPU_SKIP_MDS_QUERY="1",
+    GCSFS_NO_TELEMETRY="1",  # On a Google VM it asks the metadata server.
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2",
     XLA_FLAGS=QUICK_COMPILATION,
@@ -62,15 +63,15 @@ def toy(tmp_path_factory):
 @pytest.fixture
 def bucket(monkeypatch):
     """gs://bucket, for this process. Its client is anonymous, so it seeks no credentials."""
+    from gcsfs.credentials import GoogleCredentials
     from stand_in_bucket import Bucket
 
     from pert_jax.runtime import bucket
 
     with Bucket() as server:
         address = f"http://127.0.0.1:{server.server_port}"
-        client = bucket._PatientFileSystem(
-            token="anon", endpoint_url=address, use_listings_cache=False, skip_instance_cache=True
-        )
+        server.login = GoogleCredentials("", "full_control", "anon")
+        client = bucket._client(server.login, endpoint_url=address)
         monkeypatch.setattr(bucket, "_files", lambda: client)
         yield server
         server.shutdown()

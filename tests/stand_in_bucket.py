@@ -23,8 +23,9 @@ class Bucket(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.objects, self.uploads = {}, {}  # name: (content, generation)
         self.numbers, self.lock = itertools.count(1), threading.Lock()
+        self.logins = []  # Each request's Authorization header
         # Each takes a request's method and object. `fails` may also stall.
-        self.fails = self.loses_answer = lambda method, name: False
+        self.fails = self.loses_answer = self.cuts_answer = lambda method, name: False
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def handle_error(self, *arguments):
@@ -88,6 +89,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             if not parts:  # Its sender was killed.
                 return
             name, body = json.loads(parts[2])["name"], parts[3]
+        self.server.logins.append(self.headers["Authorization"])
         status, content, headers = UNAVAILABLE
         if not self.server.fails(self.command, name):
             with self.server.lock:
@@ -100,7 +102,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         for name, value in (headers | {"Content-Length": len(content)}).items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(content)
+        self.close_connection = self.server.cuts_answer(self.command, url.path)
+        self.wfile.write(content[:-1] if self.close_connection else content)
 
     do_POST = do_PUT = do_DELETE = do_GET
 

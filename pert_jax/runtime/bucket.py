@@ -4,16 +4,16 @@ import asyncio
 import contextlib
 import contextvars
 import functools
-import inspect
 import os
 import random
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
+import aiohttp
 import google.auth.exceptions
 from etils.epath import gpath, stat_utils
-from gcsfs import core, retry
+from gcsfs import core, credentials, retry
 
 from pert_jax.errors import InputError, Interrupted
 from pert_jax.runtime.console import duration, say
@@ -27,7 +27,6 @@ _CLEAN_UP_SECONDS = 60.0  # For this long after giving up, every request is brie
 # A write is sent only while each of these returns True. One that raises forbids it for good.
 write_conditions: list[Callable[[], bool]] = []
 _is_brief = contextvars.ContextVar("is_brief", default=False)
-_send_once = inspect.unwrap(core.GCSFileSystem._request)  # Without gcsfs's own six tries
 
 
 class Unavailable(Interrupted):
@@ -44,21 +43,29 @@ def briefly() -> Iterator[None]:
         _is_brief.reset(before)
 
 
-class _PatientFileSystem(core.GCSFileSystem):
+class _Patience:
+    """An aiohttp middleware. It signs each try itself, since a login has outages too."""
+
     _gave_up_at = _complained_at = float("-inf")
 
-    async def _request(self, method: str, *arguments: Any, **options: Any) -> Any:
+    def __init__(self, login: credentials.GoogleCredentials) -> None:
+        self._login = login
+
+    async def __call__(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
         started, pause, cause = time.monotonic(), 0.25, "no answer"
         is_brief = _is_brief.get() or started < self._gave_up_at + _CLEAN_UP_SECONDS
         seconds = min(_patience(), BRIEF_SECONDS) if is_brief else _patience()
         # A write that names a generation is safe whoever holds the folder.
-        is_guarded = method != "GET" and "ifGenerationMatch" not in options
+        is_guarded = request.method != "GET" and "ifGenerationMatch" not in request.url.query
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while True:
                     if not is_guarded or all(is_met() for is_met in tuple(write_conditions)):
                         try:
-                            return await _send_once(self, method, *arguments, **options)
+                            self._login.apply(request.headers)
+                            return await _whole(await send(request))
                         except Exception as error:
                             cause = _passing_cause(error)
                     if not is_brief:
@@ -77,6 +84,13 @@ class _PatientFileSystem(core.GCSFileSystem):
         if now - started > BRIEF_SECONDS and now - self._complained_at > _QUIET_SECONDS:
             self._complained_at = now
             say(f"The bucket is failing ({cause}). Trying for {duration(started + seconds - now)}.")
+
+
+async def _whole(response: aiohttp.ClientResponse) -> aiohttp.ClientResponse:
+    content = await response.read()
+    if response.status not in (403, 404, 412):  # gcsfs makes those the usual errors of a file.
+        retry.validate_response(response.status, content, response.url.path)
+    return response
 
 
 def _patience() -> int:
@@ -99,7 +113,9 @@ def _passing_cause(error: Exception) -> str:
     if isinstance(error, retry.HttpError) and error.code == 416:  # A range past the file's end
         raise EOFError from None
     if isinstance(error, retry.HttpError):
-        raise PermissionError(f"The bucket refused the request: {error}") from None
+        raise InputError(
+            f"The bucket refused the request: {error}. Check the path and your login."
+        ) from None
     raise error
 
 
@@ -109,9 +125,15 @@ def _may_pass(error: google.auth.exceptions.RefreshError) -> bool:
 
 
 @functools.cache
-def _files() -> _PatientFileSystem:
+def _files() -> core.GCSFileSystem:
+    return _client(core.GCSFileSystem().credentials, consistency="md5")
+
+
+def _client(login: credentials.GoogleCredentials, **options: Any) -> core.GCSFileSystem:
     # Other hosts write to the bucket too, so a remembered listing would go stale.
-    return _PatientFileSystem(use_listings_cache=False, consistency="md5")
+    options |= {"use_listings_cache": False, "skip_instance_cache": True}
+    session = {"middlewares": (_Patience(login),)}
+    return core.GCSFileSystem(token="anon", session_kwargs=session, **options)
 
 
 def _stat(info: dict[str, Any]) -> stat_utils.StatResult:

@@ -173,7 +173,22 @@ def test_an_expired_login_is_not_waited_for(bucket, monkeypatch, may_pass):
             raise google.auth.exceptions.RefreshError("invalid_grant", retryable=may_pass)
 
     monkeypatch.setenv("PERT_JAX_BUCKET_SECONDS", "1")
-    monkeypatch.setattr(buckets._files().credentials, "credentials", Login())
+    monkeypatch.setattr(bucket.login, "credentials", Login())
     kind, advice = (Interrupted, "kept failing") if may_pass else (InputError, "gcloud auth")
     with pytest.raises(kind, match=advice):
         storage.path("gs://bucket/a").read_bytes()
+
+
+def test_every_try_has_the_login_of_its_moment_and_a_cut_answer_is_asked_for_again(bucket):
+    class Login(google.auth.credentials.Credentials):
+        def refresh(self, request):
+            self.token = "token"
+
+        def apply(self, headers, token=None):
+            headers["authorization"] = f"Bearer {len(bucket.logins)}"
+
+    bucket.put("a", b"whole")
+    bucket.login.credentials = Login()
+    bucket.cuts_answer = lambda *_: len(bucket.logins) < 9
+    assert storage.read_range(storage.path("gs://bucket/a"), 0, 5) == b"whole"
+    assert bucket.logins == [f"Bearer {number}" for number in range(9)]
