@@ -58,18 +58,21 @@ class Probe(Evaluation):
         self._score = data.main_score("")
         hosts.require_same(data.fingerprint(seed), "the probe's data")
 
-    def verdict(self, logged: Sequence[Scores]) -> str:
-        """Whether the task improved, from the first and the last line of metrics."""
+    def verdict(self, logged: Sequence[Scores], params: Params) -> str:
+        """Whether the task improved. The final `params` serve if the last probe was cut short."""
         name = self._score.name
         before, after = (
             [x for key, x in row.items() if key.startswith("probe/seed-")]
             for row in (logged[0], logged[-1])
         )
-        if logged[0]["step"] or min(len(before), len(after)) < 2:
+        if logged[0]["step"] or len(before) < 2:
             return (
                 "To learn whether the task improved beyond seed noise, start a run with "
                 "--config.eval_at_start=True and --config.probe.repeats=3 or more."
             )
+        after = after or [x[name] for x in self._by_seed(params, len(self._tunings)).values()]
+        if len(after) < 2:
+            return "The task has too few scores after the run to be compared."
         gap = seed_noise.clear_gap(after, before)
         if gap is None:
             finding = "The difference is within seed noise. More probe.repeats may resolve it"
@@ -83,20 +86,25 @@ class Probe(Evaluation):
 
     def _fine_tune(self, params: Params) -> Scores:
         """The first seed's scores. Before and after the run, every seed's main score too."""
-        trained, by_seed = self._trainer.unshard(params), {}
         is_compared = self.at_start and (self.loop.step == 0 or self.loop.is_last)
-        for seed, tuning in list(self._tunings.items())[: None if is_compared else 1]:
-            try:
-                by_seed[seed] = self._scores(tuning, seed, trained)
-            except Interrupted:  # Pretraining must save before it stops.
-                self.loop.stop_requested.set()
-                return {}
-            except Diverged:
-                say("The probe diverged, so it has no scores. Lower probe.train.learning_rate.")
-                return {}
-        first, name = next(iter(by_seed.values())), self._score.name
+        try:
+            by_seed = self._by_seed(params, len(self._tunings) if is_compared else 1)
+        except Interrupted:
+            if self.loop.step == 0:  # There is nothing to save, and the next start probes again.
+                raise
+            self.loop.stop_requested.set()  # Pretraining must save before it stops.
+            return {}
+        name = self._score.name
         seeds = {f"seed-{seed}/{name}": scores[name] for seed, scores in by_seed.items()}
-        return first | (seeds if len(seeds) > 1 else {})
+        return next(iter(by_seed.values()), {}) | (seeds if len(seeds) > 1 else {})
+
+    def _by_seed(self, params: Params, seeds: int) -> dict[int, Scores]:
+        trained, tunings = self._trainer.unshard(params), list(self._tunings.items())[:seeds]
+        try:
+            return {seed: self._scores(tuning, seed, trained) for seed, tuning in tunings}
+        except Diverged:
+            say("The probe diverged, so it has no scores. Lower probe.train.learning_rate.")
+            return {}
 
     def _scores(self, tuning: Tuning, seed: int, trained: Params) -> Scores:
         model = tuning.trainer.model

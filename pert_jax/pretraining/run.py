@@ -70,13 +70,13 @@ def pretrain(
         training = ResumableRun(
             folder, trainer, job.for_loop(), record, evaluations, callbacks, guard=guard
         )
-        job.show_samples(training.train().params)
+        job.show_samples(params := training.train().params)
         say(f"\nThe run is in {folder}. `pert-jax export` writes it for transformers.")
         logged = training.log.rows
         if logged and logged[0]["step"] == 0:
             say(_before_and_after(logged[0], logged[-1]))
         for probe in (each for each in evaluations if isinstance(each, Probe) and logged):
-            say(probe.verdict(logged))
+            say(probe.verdict(logged, params))
         at_chance = chance_warning(logged, trainer.steps, bool(settings.init_from))
         for warning in filter(None, [summary(guard.rollbacks), at_chance]):
             say(warning)

@@ -1,5 +1,6 @@
 """Continuing a model: its defaults, a new vocabulary, a task's own text, and the verdict."""
 
+import itertools
 import json
 import random
 import shutil
@@ -13,8 +14,9 @@ from toy_runs import flags, metrics, run, sentence, weights, write_vocabulary
 
 import pert_jax
 from pert_jax.config import pretraining_config
-from pert_jax.errors import InputError
+from pert_jax.errors import InputError, Interrupted
 from pert_jax.jobs.vocabulary_transfer import transferred
+from pert_jax.pretraining.probe import Probe
 from pert_jax.saved.opening import open_model
 from pert_jax.settings.loading import load as load_settings
 from pert_jax.settings.pretraining import PretrainSettings
@@ -116,7 +118,7 @@ _POOLER = {"kernel": np.zeros((32, 32), "f4"), "bias": np.zeros(32, "f4")}
 
 
 def test_the_tasks_text_joins_the_corpus_and_the_run_ends_with_a_verdict(
-    toy, bert, tmp_path, capsys
+    toy, bert, tmp_path, capsys, monkeypatch
 ):
     rng = random.Random(0)
     for name, mark in (("train", "x"), ("dev", "z")):
@@ -147,3 +149,17 @@ def test_the_tasks_text_joins_the_corpus_and_the_run_ends_with_a_verdict(
     pert_jax.run("adapt:mlm", tmp_path / "run", keys)
     assert capsys.readouterr().err.splitlines()[-1] == verdict
     assert "original" in run("show", f"--workdir={tmp_path / 'run'}")
+
+    fine_tune, calls = Probe._scores, itertools.count()
+
+    def stopped_in_the_first_probe_and_the_last(*arguments):
+        if next(calls) in (0, 4):
+            raise Interrupted("Interrupted.")
+        return fine_tune(*arguments)
+
+    monkeypatch.setattr(Probe, "_scores", stopped_in_the_first_probe_and_the_last)
+    for _ in range(2):
+        with pytest.raises(Interrupted):
+            pert_jax.run("adapt:mlm", tmp_path / "stopped", keys)
+    pert_jax.run("adapt:mlm", tmp_path / "stopped", keys)
+    assert capsys.readouterr().err.splitlines()[-1] == verdict
