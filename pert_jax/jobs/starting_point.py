@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from pert_jax.data.mixture import Sequences
 from pert_jax.errors import InputError
 from pert_jax.jobs.student import student_architecture, student_params
 from pert_jax.jobs.vocabulary_transfer import transferred, transferred_architecture
@@ -89,7 +90,14 @@ class StartingPoint:
             spec and spec.task in ("", task) and spec.transformers_class == transformers_class
         )
 
-    def params(self, model: ModelDef, spec: ModelSpec, tokenizer: Tokenizer, seed: int) -> Params:
+    def params(
+        self,
+        model: ModelDef,
+        spec: ModelSpec,
+        tokenizer: Tokenizer,
+        seed: int,
+        corpus: Sequences | None = None,
+    ) -> Params:
         """A head is kept if it was trained for the same thing, and has the same shapes."""
         if self._teacher and not self._init_from:
             return student_params(self._teacher, self._settings, model, seed, self._seq_len)
@@ -97,7 +105,7 @@ class StartingPoint:
             return fresh_params(model, seed, self._settings.init, self._seq_len)
         saved = self.model or self._open()
         if self._is_moved:
-            saved = transferred(saved, tokenizer)
+            saved = transferred(saved, tokenizer, corpus)
         is_same_task = self.was_trained_for(spec.task, spec.transformers_class)
         # A span head has two outputs, whether or not it may decline to answer.
         before, now = ([x.casefold() for x in each.labels] for each in (saved.spec, spec))

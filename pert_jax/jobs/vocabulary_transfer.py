@@ -1,4 +1,4 @@
-"""Moves a model to another tokenizer. Shapes: v new pieces, u old pieces."""
+"""Moves a model to another tokenizer. Shapes: v new pieces, u old ones, k known ones, d hidden."""
 
 import dataclasses
 from typing import Any
@@ -7,6 +7,8 @@ import numpy as np
 import scipy
 from flax import traverse_util
 
+from pert_jax.data.mixture import Sequences
+from pert_jax.jobs.contexts import Contexts
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.families import family_of
 from pert_jax.model.family import INITIAL_SCALE
@@ -21,6 +23,7 @@ _VOCABULARY_AXES = {
     ("vocabulary_head", "bias"): 0,
     ("vocabulary_head", "decoder", "kernel"): 1,
 }
+_SPREAD = 0.5  # Of the unknown pieces' embeddings, as a share of the known ones'
 _POSITIONS = ("encoder", "position_table", "embedding")
 _TYPES = ("encoder", "type_table", "embedding")
 
@@ -31,8 +34,10 @@ def transferred_architecture(config: Architecture, tokenizer: Tokenizer) -> Arch
     return family_of(config).padded_by(tokenizer.pad_id)
 
 
-def transferred(model: SavedModel, tokenizer: Tokenizer) -> SavedModel:
-    """Each piece starts as the mean of the old ones that spell it, or else at random among them."""
+def transferred(
+    model: SavedModel, tokenizer: Tokenizer, corpus: Sequences | None = None
+) -> SavedModel:
+    """Each piece starts as the mean of the old ones that spell it, or else by its `corpus` use."""
     config = transferred_architecture(model.spec.architecture, tokenizer)
     spellings = _spellings(model.tokenizer, tokenizer)
     counts_v = np.array([len(each) for each in spellings])
@@ -46,10 +51,15 @@ def transferred(model: SavedModel, tokenizer: Tokenizer) -> SavedModel:
         (1 / counts_v[rows], (rows, np.concatenate(spellings).astype(int))),
         (tokenizer.size, model.spec.architecture.vocab_size),
     )
+    is_unknown_v, contexts = counts_v == 0, Contexts.of_no_text(tokenizer.size)
+    if corpus and is_unknown_v.any():
+        contexts = Contexts.of(corpus, tokenizer.size, config.hidden)
     weights: dict[Any, np.ndarray] = traverse_util.flatten_dict(model.params)
     for path, axis in _VOCABULARY_AXES.items():
         if path in weights:
-            values = _with_unknowns(means_vu @ weights[path].swapaxes(0, axis), counts_v == 0)
+            values = means_vu @ weights[path].swapaxes(0, axis)
+            guess = _embeddings if values.ndim == 2 else _biases
+            values[is_unknown_v] = guess(values[~is_unknown_v], ~is_unknown_v, contexts)
             weights[path] = np.ascontiguousarray(values.swapaxes(0, axis), np.float32)
     moved = dataclasses.replace(
         model, spec=dataclasses.replace(model.spec, architecture=config), tokenizer=tokenizer
@@ -83,9 +93,19 @@ def _spellings(old: Tokenizer, new: Tokenizer) -> list[list[int]]:
     return list(map(spelling, pieces))
 
 
-def _with_unknowns(values_v: np.ndarray, is_unknown_v: np.ndarray) -> np.ndarray:
-    """Equal rows would leave the model unable to tell the unknown pieces apart."""
-    known = values_v[~is_unknown_v]
-    noise = np.random.default_rng(0).standard_normal(values_v[is_unknown_v].shape)
-    values_v[is_unknown_v] = known.mean(0) + noise * INITIAL_SCALE
-    return values_v
+def _embeddings(known_kd: np.ndarray, is_known_v: np.ndarray, contexts: Contexts) -> np.ndarray:
+    """The other pieces' context vectors, under the rotation that best fits the known pieces'."""
+    centred_kd = known_kd - known_kd.mean(0)
+    weighted_kw = (contexts.vectors_vw * np.log1p(contexts.counts_v)[:, None])[is_known_v]
+    left, _, right = np.linalg.svd(weighted_kw.T @ centred_kd, full_matrices=False)
+    size = _SPREAD * np.linalg.norm(centred_kd, axis=1).mean()
+    offsets = contexts.vectors_vw[~is_known_v] @ left @ right * size
+    # Equal rows would leave the model unable to tell those with no context apart.
+    noise = np.random.default_rng(0).standard_normal(offsets.shape) * INITIAL_SCALE
+    return known_kd.mean(0) + np.where(offsets.any(1, keepdims=True), offsets, noise)
+
+
+def _biases(known_k: np.ndarray, is_known_v: np.ndarray, contexts: Contexts) -> np.ndarray:
+    """The other pieces' log frequencies, on the known pieces' scale."""
+    logs_v = np.log1p(contexts.counts_v)
+    return logs_v[~is_known_v] + np.mean(known_k - logs_v[is_known_v])

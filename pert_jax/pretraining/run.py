@@ -131,7 +131,12 @@ class Pretraining:
         trainer = self.trainer
         return loop.Job(
             functools.partial(
-                self.start.params, trainer.model, self.spec, self.tokenizer, self.settings.seed
+                self.start.params,
+                trainer.model,
+                self.spec,
+                self.tokenizer,
+                self.settings.seed,
+                self.corpus.full_length,
             ),
             self._batches,
             {

@@ -72,6 +72,26 @@ def test_a_new_piece_is_the_mean_of_its_old_spelling_or_else_its_own(bert, tmp_p
     assert np.abs(ours["龘"] - ours["龖"]).mean() > 0.01
 
 
+def test_unknown_pieces_start_near_those_in_like_contexts_and_at_their_frequency(
+    toy, bert, tmp_path
+):
+    rng, kinds = random.Random(0), ["甲乙丙丁", "戊己庚辛", "壬癸子丑"]
+    entries = [*SPECIAL_TOKENS, "cat", "dog", *"".join(kinds)]
+    (tmp_path / "vocab.txt").write_text("\n".join(entries), encoding="utf-8")
+    picks = [[rng.choices(x, (8, 4, 2, 1))[0] for x in kinds] for _ in range(3000)]
+    text = " ".join("cat {}{}{} dog".format(*each) for each in picks)
+    (tmp_path / "text.txt").write_text(text, encoding="utf-8")
+    keys = {"data__source": tmp_path / "text.txt", "data__tokenizer": tmp_path / "vocab.txt"}
+    keys |= {"init_from": bert, "model__transfer_vocabulary": True, "train__learning_rate": 0}
+    pert_jax.run("adapt:mlm", tmp_path / "run", toy.keys(**keys, train__steps=1))
+    params = open_model(str(tmp_path / "run")).params
+    head, table = params["vocabulary_head"], params["encoder"]["token_table"]["embedding"]
+    for rows in (table[-12:], head["decoder"]["kernel"].T[-12:]):
+        nearest = scipy.spatial.distance_matrix(rows, rows).argsort(1)[:, :4]
+        assert (nearest // 4 == np.arange(12)[:, None] // 4).all()
+    np.testing.assert_allclose(np.diff(head["bias"][-12:].reshape(3, 4)), -np.log(2), atol=0.2)
+
+
 @pytest.mark.parametrize(
     ("family", "vocabulary"),
     [("roberta", "bert"), ("bert", "roberta"), ("modernbert", "xlm-roberta"), ("roberta", "")],
