@@ -11,6 +11,7 @@ from pert_jax.runtime import storage
 from pert_jax.training.metrics import read_metrics
 
 _TEACHER, _STEPS, _RATE = "google-bert/bert-base-chinese", 600, 1.5e-3
+_STUDENT_RATE = 3e-3
 _SHARED = {"model.layers": 2, "model.hidden": 128, "model.heads": 4, "data.seq_len": 64}
 _SHARED |= {"train.batch_size": 8, "train.steps": _STEPS, "train.eval_every": 0, "eval_rows": 128}
 _SHARED |= {"train.checkpoint_every": 200}
@@ -18,11 +19,21 @@ _LONG_BATCH = 32  # `tiny`'s, which suits the longer run
 _TUNING = {"repeats": 3, "model.dropout": 0, "train.optimizer": "muon", "train.learning_rate": 1e-3}
 _TUNING |= {"data.seq_len": 64, "train.steps": 200, "train.eval_every": 200}
 _TUNING |= {"data.max_train_examples": 6400, "data.max_eval_examples": 2000}
-_NO_HEADER = {"data.text_column": 1, "data.pair_column": 2, "data.label_column": 3}
-_SETS = {  # The task, its files, the name of its dev split, and its score
-    "ChnSentiCorp": ("classify", "classification/chnsenticorp/{}.tsv", "dev", "accuracy"),
-    "People's Daily": ("ner", "ner/peopledaily/{}.txt", "dev", "f1"),
-    "STS-B in Chinese": ("regress", "regression/stsb-zh/STS-B.{}.data", "valid", "spearman"),
+_SCORED_PAIRS = {"data.text_column": 1, "data.pair_column": 2, "data.label_column": 3}
+_LONGER = {"train.steps": 300, "train.eval_every": 300}
+_READING = {"data.seq_len": 128, "data.stride": 80, "data.max_question_tokens": 32}
+_READING |= {"data.max_answer_tokens": 30, "train.batch_size": 16}
+_READING |= {"data.max_train_examples": 2400, "data.max_eval_examples": 600}
+_STS = "regression/stsb-zh/STS-B.train.data", "regression/stsb-zh/STS-B.valid.data"
+_SENTIMENT = "classification/chnsenticorp/train.tsv", "classification/chnsenticorp/dev.tsv"
+_CMRC = "qa/cmrc2018/cmrc2018_train.json", "qa/cmrc2018/cmrc2018_dev.json"
+_SETS: dict[str, tuple[tuple[str, ...], str, dict[str, Any]]] = {  # By task: files, score and keys
+    "classify": (_SENTIMENT, "accuracy", {}),
+    "ner": (("ner/peopledaily/train.txt", "ner/peopledaily/dev.txt"), "f1", {}),
+    "qa": (_CMRC, "f1", _LONGER | _READING),
+    "regress": (_STS, "spearman", _SCORED_PAIRS),
+    "embed": (_STS, "spearman", _SCORED_PAIRS | {"train.steps": 100}),
+    "word_order": (("corpus/zh",), "f1", _LONGER | {"data.max_train_examples": 9600}),
 }
 
 
@@ -47,7 +58,9 @@ def _rows(folders: Folders, budget: str) -> Iterator[Row]:
         keys |= {"train.steps": steps, "train.batch_size": batch_size}
         return trained(f"scratch-{steps}-{rate:g}", "tiny:fast", keys)
 
-    student, _ = trained("student", "distill", {"teacher": _TEACHER, "train.learning_rate": _RATE})
+    student, _ = trained(
+        "student", "distill", {"teacher": _TEACHER, "train.learning_rate": _STUDENT_RATE}
+    )
 
     def equal_steps() -> int:
         speeds = (
@@ -60,10 +73,9 @@ def _rows(folders: Folders, budget: str) -> Iterator[Row]:
         rival, _ = scratch(descend(lambda rate: scratch(rate)[1], _RATE))
     else:
         rival, _ = scratch(_RATE, remembered(home / "steps.json", equal_steps), _LONG_BATCH)
-    for name, (task, files, dev, score) in _SETS.items():
-        keys = {"data.train": files.format("train"), "data.eval": files.format(dev)}
-        given = {**_TUNING, **{key: folders.data / file for key, file in keys.items()}}
-        given |= _NO_HEADER if task == "regress" else {}
+    for task, (files, score, own) in _SETS.items():
+        paths = zip(("data.train", "data.eval"), files, strict=False)
+        given = _TUNING | own | {key: folders.data / file for key, file in paths}
         ours, peer = (
             [
                 run[score]
@@ -71,7 +83,9 @@ def _rows(folders: Folders, budget: str) -> Iterator[Row]:
             ]
             for x in (student, rival)
         )
-        yield seeds_row(f"{name}, beside scratch at equal {budget}", score, ours, peer)
+        yield seeds_row(
+            f"{task} on {files[0]}, beside scratch at equal {budget}", score, ours, peer
+        )
 
 
 def _tokens_per_second(run: Path) -> float:

@@ -21,7 +21,10 @@ def rows(folders: Folders) -> Iterator[Row]:
         return final_scores(pretraining("tiny:fast", keys), folder)["eval/loss"]
 
     scratch_rate = race.best_rate("fast")
-    rate, scratch = descend(loss, scratch_rate), race.scores("fast", scratch_rate, 0)["eval/loss"]
+    rate, scratch = (
+        descend(loss, scratch_rate / 2),
+        race.scores("fast", scratch_rate, 0)["eval/loss"],
+    )
     details = {"rates": [rate, scratch_rate], "steps": steps}
     yield Row(
         "In half the steps, beside scratch", "held-out loss", loss(rate), scratch, False, details

@@ -42,15 +42,16 @@ class Encoder(nnx.Module):
         inputs = ids, segments, types, positions
         return self.finish(self._through(self.config.layers, *inputs, dropout=dropout))
 
-    def last_projections(self, *inputs: jax.Array, dropout: Dropout) -> tuple[jax.Array, ...]:
-        """[b, n, d] the last layer's queries, keys and values, before any rotation.
+    def with_last_projections(self, *inputs: jax.Array, dropout: Dropout) -> tuple[jax.Array, ...]:
+        """[b, n, d] the hidden states, and the last layer's queries, keys and values, unrotated.
 
         `inputs` are the four arrays of a call.
         """
-        last = self.config.layers - 1
-        layer = self.layers[str(last)]
-        x_bnd = layer.attention_input(self._through(last, *inputs, dropout=dropout))
-        return layer.query(x_bnd), layer.key(x_bnd), layer.value(x_bnd)
+        last, (_, segments, _, positions) = self.config.layers - 1, inputs
+        layer, below_bnd = self.layers[str(last)], self._through(last, *inputs, dropout=dropout)
+        hidden_bnd = self.finish(layer(below_bnd, segments, positions, dropout.fork(last + 1)))
+        x_bnd = layer.attention_input(below_bnd)
+        return hidden_bnd, layer.query(x_bnd), layer.key(x_bnd), layer.value(x_bnd)
 
     def _through(self, layers: int, *inputs: jax.Array, dropout: Dropout) -> jax.Array:
         ids, segments, types, positions = inputs

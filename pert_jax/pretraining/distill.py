@@ -1,4 +1,4 @@
-"""MiniLMv2 (Wang et al. 2021): a student learns the relations in a frozen teacher's last layer.
+"""A student learns a frozen teacher's hidden states, and the relations in its last layer.
 
 Shapes: b batch, n tokens, d hidden, h relation heads, e their width.
 """
@@ -20,6 +20,7 @@ from pert_jax.model.attention import MASKED
 from pert_jax.model.dropout import NO_DROPOUT, Dropout
 from pert_jax.model.families import family_of
 from pert_jax.model.initialisation import initial_params
+from pert_jax.model.layers import segment_sums
 from pert_jax.model.model import ENCODER_INPUTS, Batch, Heads, Model, ModelDef, Params
 from pert_jax.pretraining.objective import Objective, ReadsFiles, checksum
 from pert_jax.runtime import tensorflow as tf
@@ -29,11 +30,13 @@ from pert_jax.tokenization.tokenizer import Tokenizer
 from pert_jax.training.criterion import FROZEN, FrozenWeights, Totals, total
 
 _MOST_HEADS, _NARROWEST_HEAD = 48, 8  # As in the paper's students of base models
+_STATE_WEIGHT = 7  # Beside the relations' 1
+_SUMMARY_SHARE = 1 / 3  # The weight of an example's first token, for each token of the example
 
 
 @dataclasses.dataclass(frozen=True)
 class Distill(Objective, FrozenWeights, ReadsFiles):
-    """The relations are of queries to queries, keys to keys and values to values."""
+    """The relations are MiniLMv2's (Wang et al. 2021): among queries, keys and values."""
 
     name = "distill"
     teacher_name: str
@@ -70,22 +73,33 @@ class Distill(Objective, FrozenWeights, ReadsFiles):
         return {"input_ids": layout.ids, "is_selected": tf.zeros_like(layout.is_text)}
 
     def heads(self, size: Architecture, dtype: DTypeLike, rngs: nnx.Rngs) -> Heads:
-        return {}
+        width = self.teacher.spec.architecture.hidden
+        return {"to_teacher": nnx.Linear(size.hidden, width, dtype=dtype, rngs=rngs)}
 
     def loss(self, model: Model, batch: Batch, dropout: Dropout) -> Totals:
-        """At each token, the KL divergences of the three relations, as a mean over the heads."""
         inputs, segments_bn = [batch[name] for name in ENCODER_INPUTS], batch["segment_ids"]
-        ours = model.encoder.last_projections(*inputs, dropout=dropout.fork(0))
-        teacher = ModelDef(self.teacher.spec.architecture, dtype=ours[0].dtype)
-        theirs = teacher.bind(batch[FROZEN]).encoder.last_projections(*inputs, dropout=NO_DROPOUT)
+        hidden_bnd, *ours = model.encoder.with_last_projections(*inputs, dropout=dropout.fork(0))
+        teacher = ModelDef(self.teacher.spec.architecture, dtype=ours[0].dtype).bind(batch[FROZEN])
+        wanted_bnd, *theirs = teacher.encoder.with_last_projections(*inputs, dropout=NO_DROPOUT)
+        errors_bn = _state_errors(model.to_teacher(hidden_bnd), wanted_bnd, batch)
         heads = _relation_heads(ours[0].shape[-1], theirs[0].shape[-1])
-        divergences_bhn = jnp.zeros(())
-        for own_bnd, wanted_bnd in zip(ours, theirs, strict=True):
-            own_bhnn, wanted_bhnn = (
-                _relations(x, heads, segments_bn) for x in (own_bnd, wanted_bnd)
-            )
-            divergences_bhn += optax.losses.kl_divergence_with_log_targets(own_bhnn, wanted_bhnn)
-        return {"loss": total(jnp.mean(divergences_bhn, 1), segments_bn > 0)}
+        divergences_bn = jnp.zeros_like(errors_bn)
+        for pair in zip(ours, theirs, strict=True):
+            logs_bhnn = (_relations(x_bnd, heads, segments_bn) for x_bnd in pair)
+            divergences_bn += optax.losses.kl_divergence_with_log_targets(*logs_bhnn).mean(1)
+        losses_bn = {"state_loss": errors_bn, "relation_loss": divergences_bn}
+        losses_bn["loss"] = divergences_bn + _STATE_WEIGHT * errors_bn
+        return {name: total(each, segments_bn > 0) for name, each in losses_bn.items()}
+
+
+def _state_errors(own_bnd: jax.Array, wanted_bnd: jax.Array, batch: Batch) -> jax.Array:
+    """[b, n] mean squared errors. A classifier reads the first token, so that one learns a mean."""
+    segments_bn, is_first_bn = batch["segment_ids"], batch["position_ids"] == 0
+    wanted_bnd = jax.nn.standardize(wanted_bnd.astype(jnp.float32))  # Teachers differ in scale.
+    lengths_bn = segment_sums(jnp.ones_like(segments_bn), segments_bn)
+    means_bnd = segment_sums(wanted_bnd, segments_bn) / lengths_bn[..., None]
+    errors_bnd = own_bnd - jnp.where(is_first_bn[..., None], means_bnd, wanted_bnd)
+    return jnp.square(errors_bnd).mean(-1) * jnp.where(is_first_bn, _SUMMARY_SHARE * lengths_bn, 1)
 
 
 def _relation_heads(*widths: int) -> int:

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from published_models import FAMILIES, TEXTS, publish, pytorch_outputs
-from reference_losses import Case
+from reference_losses import Case, linear
 from test_hosts import assert_same_run, start_hosts
 from toy_runs import flags, metrics, run, weights
 
@@ -55,17 +55,22 @@ def test_the_loss_equals_a_pytorch_reference(toy, tmp_path, family):
         pattern = r"(layer|layers)\.2\.att.*(query|key|value|Wqkv)$"
         modules = [each for name, each in model.named_modules() if re.search(pattern, name)]
         hooks = [x.register_forward_hook(lambda *call: found.append(call[2][0])) for x in modules]
-        model(**inputs)
+        hidden = model(**inputs).last_hidden_state[0]
         for hook in hooks:
             hook.remove()
         vectors = torch.cat(found, -1).unflatten(-1, (6, -1)).transpose(0, 1)
-        return (vectors @ vectors.mT / vectors.shape[-1] ** 0.5).log_softmax(-1)
+        return hidden, (vectors @ vectors.mT / vectors.shape[-1] ** 0.5).log_softmax(-1)
 
+    ours, params = case.our_loss()
     for _, _, inputs in case.examples():
-        theirs, own = (relations(model, inputs) for model in models)
+        (wanted, theirs), (hidden, own) = (relations(model, inputs) for model in models)
+        wanted = torch.nn.functional.layer_norm(wanted, wanted.shape[-1:])
+        wanted[0] = wanted.mean(0)
+        errors = (linear(params["to_teacher"], hidden) - wanted).square().mean(-1)
+        errors[0] *= len(errors) / 3
         divergences = torch.nn.functional.kl_div(own, theirs, reduction="none", log_target=True)
-        losses.append(divergences.sum((0, 2)) / 2)
-    assert case.our_loss()[0] == pytest.approx(float(torch.cat(losses).mean()), rel=1e-4)
+        losses.append(divergences.sum((0, 2)) / 2 + 7 * errors)
+    assert ours == pytest.approx(float(torch.cat(losses).mean()), rel=1e-4)
 
 
 def test_it_learns_and_resumes_on_one_host_and_on_two(toy, teacher, student, tmp_path):
@@ -83,7 +88,7 @@ def test_it_learns_and_resumes_on_one_host_and_on_two(toy, teacher, student, tmp
 
 
 def test_the_teacher_is_an_argument_and_in_no_checkpoint(toy, teacher, student, tmp_path):
-    assert open_model(str(student)).params.keys() == {"encoder"}
+    assert open_model(str(student)).params.keys() == {"encoder", "to_teacher"}
     case = Case("distill", keys(toy, teacher), tmp_path)
     trainer = case.setup.trainer(case.start.architecture(case.tokenizer), 1, make_mesh())
     batch = case.setup.abstract_batch(case.setup.curriculum.schedule(1)[0], trainer.mesh)

@@ -1,0 +1,36 @@
+"""The package as pip installs it, away from the checkout."""
+
+import subprocess
+import sys
+
+import pytest
+import transformers
+from toy_runs import ROOT, Process, flags
+
+
+def pip(*arguments):
+    subprocess.run([sys.executable, "-m", "pip", *arguments, "--quiet", "--no-deps"], check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_pretrains_and_exports(tmp_path, monkeypatch, source):
+    monkeypatch.chdir(tmp_path)
+    if source == "wheel":
+        pip("wheel", ROOT)
+        (package,) = tmp_path.glob("*.whl")
+    elif (ROOT / ".git").exists():
+        package = f"git+{ROOT.as_uri()}"
+    else:
+        pytest.skip("this copy is not a git checkout")
+    pip("install", package, "--target=site")
+
+    def python(*arguments):
+        site = str(tmp_path / "site")
+        return Process(tmp_path / "log", python=arguments, PYTHONPATH=site).expect()
+
+    assert python("-c", "import pert_jax; print(pert_jax.__file__)").startswith(str(tmp_path))
+    python("site/bin/pert-jax", "train", "--config=tiny", *flags(train__steps=2, model__hidden=32))
+    python("site/bin/pert-jax", "export", "runs/tiny", "out")
+    model, loading = transformers.AutoModel.from_pretrained("out", output_loading_info=True)
+    assert model.config.hidden_size == 32 and not loading["missing_keys"]
