@@ -41,7 +41,7 @@ class _Search:
 _SEARCHES = {
     "pointer": _Search({"pointer": 1}, suspects=3, least_gain=9),
     "mask": _Search({"mask": 1}, suspects=4, least_gain=8),
-    "both": _Search({"pointer": 0.25, "mask": 1}, suspects=8, least_gain=9.5, far_cost=6),
+    "both": _Search({"pointer": 0.5, "mask": 1}, suspects=8, least_gain=11, far_cost=6),
 }
 
 

@@ -139,6 +139,6 @@ def test_the_masked_token_head_checks_what_the_pointer_proposes(toy, trained, tm
         for heads in ([], ["--order_heads=pointer"], ["--order_heads=mask"])
     )
     scores = np.array([[each["order_score"] for each in x] for x in (both, pointer, mask)])
-    np.testing.assert_allclose(scores[0], scores[1] / 4 + scores[2])
+    np.testing.assert_allclose(scores[0], scores[1] / 2 + scores[2])
     assert [each["corrected"] for each in both[30:]] == right
     assert sum(x["corrected"] == text for x, text in zip(both, right, strict=False)) >= 24
