@@ -30,5 +30,5 @@ def get_config(variant: str = "") -> ConfigDict:
     config.probe.repeats = 3
     config.train.update(batch_size=32, learning_rate=0.0)
     # Computed when it is read, so that it is 0 in a config file that sets train.steps.
-    config.train.epochs = (2 * (1 // (config.train.get_ref("steps") + 1))).to_float()
+    config.train.epochs = (5 * (1 // (config.train.get_ref("steps") + 1))).to_float()
     return config
