@@ -94,7 +94,8 @@ class Distill(Objective, FrozenWeights, ReadsFiles):
 
 def _state_errors(own_bnd: jax.Array, wanted_bnd: jax.Array, batch: Batch) -> jax.Array:
     """[b, n] mean squared errors. A classifier reads the first token, so that one learns a mean."""
-    segments_bn, is_first_bn = batch["segment_ids"], batch["position_ids"] == 0
+    segments_bn = batch["segment_ids"]
+    is_first_bn = jnp.diff(segments_bn, prepend=0) != 0  # In a short stage, its position is not 0.
     wanted_bnd = jax.nn.standardize(wanted_bnd.astype(jnp.float32))  # Teachers differ in scale.
     lengths_bn = segment_sums(jnp.ones_like(segments_bn), segments_bn)
     means_bnd = segment_sums(wanted_bnd, segments_bn) / lengths_bn[..., None]

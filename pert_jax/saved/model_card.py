@@ -53,8 +53,6 @@ def model_card(model: SavedModel, files: Collection[str]) -> str:
         lines.append(f"The heads that transformers has no class for are in {OWN_HEADS_FILE}.\n")
     if is_pretrained and "pooler" in model.params["encoder"] and "order_head" not in model.params:
         lines.append("Pretraining did not train its pooler.\n")
-    if is_pretrained and history["settings"].get("teacher"):
-        lines.append("Distillation did not train its last MLP, so fine-tune it before use.\n")
     if is_pretrained and spec.transformers_class != MASKED_LM:
         lines.append("It cannot fill in [MASK].\n")
     if "source" in history:

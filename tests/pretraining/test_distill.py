@@ -61,6 +61,8 @@ def test_the_loss_equals_a_pytorch_reference(toy, tmp_path, family):
         vectors = torch.cat(found, -1).unflatten(-1, (6, -1)).transpose(0, 1)
         return hidden, (vectors @ vectors.mT / vectors.shape[-1] ** 0.5).log_softmax(-1)
 
+    if family == "modernbert":  # As in a short stage. Rotary attention does not change.
+        case.batch["position_ids"] = case.batch["position_ids"] + 5
     ours, params = case.our_loss()
     for _, _, inputs in case.examples():
         (wanted, theirs), (hidden, own) = (relations(model, inputs) for model in models)
