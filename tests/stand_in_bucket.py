@@ -24,6 +24,7 @@ class Bucket(http.server.ThreadingHTTPServer):
         self.objects, self.uploads = {}, {}  # name: (content, generation)
         self.numbers, self.lock = itertools.count(1), threading.Lock()
         self.logins = []  # Each request's Authorization header
+        self.moved_to = ""  # The address that every request is redirected to
         # Each takes a request's method and object. `fails` may also stall.
         self.fails = self.loses_answer = self.cuts_answer = lambda method, name: False
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
@@ -91,7 +92,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
             name, body = json.loads(parts[2])["name"], parts[3]
         self.server.logins.append(self.headers["Authorization"])
         status, content, headers = UNAVAILABLE
-        if not self.server.fails(self.command, name):
+        if self.server.moved_to:
+            status, content, headers = 307, b"", {"Location": self.server.moved_to + self.path}
+        elif not self.server.fails(self.command, name):
             with self.server.lock:
                 answer = self.answer(path, query, name, body)
             if not self.server.loses_answer(self.command, name):

@@ -59,12 +59,15 @@ class _Patience:
         seconds = min(_patience(), BRIEF_SECONDS) if is_brief else _patience()
         # A write that names a generation is safe whoever holds the folder.
         is_guarded = request.method != "GET" and "ifGenerationMatch" not in request.url.query
+        # aiohttp drops the session's empty login when it is redirected to another server.
+        is_signed = request.headers.pop("Authorization", None) is not None
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while True:
                     if not is_guarded or all(is_met() for is_met in tuple(write_conditions)):
                         try:
-                            self._login.apply(request.headers)
+                            if is_signed:
+                                self._login.apply(request.headers)
                             return await _whole(await send(request))
                         except Exception as error:
                             cause = _passing_cause(error)
@@ -132,7 +135,7 @@ def _files() -> core.GCSFileSystem:
 def _client(login: credentials.GoogleCredentials, **options: Any) -> core.GCSFileSystem:
     # Other hosts write to the bucket too, so a remembered listing would go stale.
     options |= {"use_listings_cache": False, "skip_instance_cache": True}
-    session = {"middlewares": (_Patience(login),)}
+    session = {"middlewares": (_Patience(login),), "headers": {"Authorization": ""}}
     return core.GCSFileSystem(token="anon", session_kwargs=session, **options)
 
 

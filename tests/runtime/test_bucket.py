@@ -1,6 +1,5 @@
 """The real gcsfs, against a stand-in bucket that also fails."""
 
-import itertools
 import json
 import time
 
@@ -179,16 +178,31 @@ def test_an_expired_login_is_not_waited_for(bucket, monkeypatch, may_pass):
         storage.path("gs://bucket/a").read_bytes()
 
 
+class CountingLogin(google.auth.credentials.Credentials):
+    def __init__(self, bucket):
+        super().__init__()
+        self.bucket = bucket
+
+    def refresh(self, request):
+        self.token = "token"
+
+    def apply(self, headers, token=None):
+        headers["authorization"] = f"Bearer {len(self.bucket.logins)}"
+
+
+def test_the_login_does_not_follow_a_redirect_to_another_server(bucket):
+    with Bucket() as other:
+        other.put("a", b"whole")
+        bucket.login.credentials = CountingLogin(bucket)
+        bucket.moved_to = other.environment()["STORAGE_EMULATOR_HOST"]
+        assert storage.read_range(storage.path("gs://bucket/a"), 0, 5) == b"whole"
+        other.shutdown()
+    assert (bucket.logins, other.logins) == (["Bearer 0"], [None])
+
+
 def test_every_try_has_the_login_of_its_moment_and_a_cut_answer_is_asked_for_again(bucket):
-    class Login(google.auth.credentials.Credentials):
-        def refresh(self, request):
-            self.token = "token"
-
-        def apply(self, headers, token=None):
-            headers["authorization"] = f"Bearer {len(bucket.logins)}"
-
     bucket.put("a", b"whole")
-    bucket.login.credentials = Login()
+    bucket.login.credentials = CountingLogin(bucket)
     bucket.cuts_answer = lambda *_: len(bucket.logins) < 9
     assert storage.read_range(storage.path("gs://bucket/a"), 0, 5) == b"whole"
     assert bucket.logins == [f"Bearer {number}" for number in range(9)]
