@@ -22,6 +22,7 @@ from pert_jax.tokenization.boundaries import sentence_starts
 _HEADS, _BASE = ("both", "pointer", "mask"), "google-bert/bert-base-uncased"
 _SMALL_STEPS, _SMALL_RATES = {"en": 5000, "zh": 1500}, {"en": 1.1e-3, "zh": 1.5e-3}
 _BRIEFLY = {"train.steps": 100, "train.batch_size": 16, "data.seq_len": 32, "eval_rows": 64}
+_BASE_RATES = (1.25e-4, 1.6e-5)  # The default, and an eighth of it for an eighth of its batch
 _REAL_SCORES = (
     ("precision", "rightly_changed"),
     ("recall", "repaired"),
@@ -56,12 +57,16 @@ def real_error_rows(folders: Folders) -> Iterator[Row]:
 
 def base_rows(folders: Folders) -> Iterator[Row]:
     yield _blimp_row(folders, _BASE, "mask")
-    run, keys = (
-        folders.work / "order-base",
-        {"init_from": _BASE, "data.source": folders.corpus("en")},
-    )
+    for rate in _BASE_RATES:
+        run = _adapted_base(folders, rate)
+        yield from (_blimp_row(folders, str(run), heads) for heads in _HEADS)
+
+
+def _adapted_base(folders: Folders, rate: float) -> Path:
+    run = folders.work / f"order-base-{rate:g}"
+    keys = {"init_from": _BASE, "data.source": folders.corpus("en"), "train.learning_rate": rate}
     final_scores(pretraining("adapt", keys | _BRIEFLY), storage.path(run))
-    yield from (_blimp_row(folders, str(run), heads) for heads in _HEADS)
+    return run
 
 
 def _small_model(folders: Folders, language: str) -> Path:
