@@ -1,5 +1,6 @@
 """The real gcsfs, against a stand-in bucket that also fails."""
 
+import itertools
 import json
 import time
 
