@@ -38,8 +38,9 @@ _BENCHMARKS = {  # Each is imported only when it runs, since some need PyTorch a
     "unbalanced": ("messy_labels", "unbalanced_rows"),
     "task-sizes": ("task_sizes", "rows"),
     "adapt": ("adapting", "tiny_rows"),
-    "adapt-more": ("adapting", "other_tiny_rows"),
+    "adapt-all-labels": ("adapting", "all_label_rows"),
     "adapt-six-layers": ("adapting", "six_layer_rows"),
+    "adapt-mlm": ("adapting", "mlm_rows"),
     "new-vocabulary": ("new_vocabulary", "rows"),
     "distill": ("distilling", "equal_token_rows"),
     "distill-time": ("distilling", "equal_time_rows"),
@@ -68,7 +69,6 @@ _BENCHMARKS = {  # Each is imported only when it runs, since some need PyTorch a
     "feeding": ("slices", "feeding_rows"),
     "guard": ("collapse_guard", "rows"),  # Last, since it reads the others' runs
 }
-_ONLY_BY_NAME = {"adapt-six-layers"}
 _WITHOUT_DATA = {"tpu", "cpu", "slices"}
 
 
@@ -77,15 +77,13 @@ def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
         "python -m benchmarks", None, __doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument(
-        "names", nargs="*", help=f"of {', '.join(_BENCHMARKS)} (default: all but adapt-six-layers)"
-    )
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(_BENCHMARKS)} (default: all)")
     parser.add_argument("--data", type=Path, help="the public corpora and task sets")
     parser.add_argument(
         "--out", type=Path, default="runs/benchmarks", help="for runs, and a NAME.json for each"
     )
     arguments = parser.parse_args(argv)
-    names = arguments.names or [name for name in _BENCHMARKS if name not in _ONLY_BY_NAME]
+    names = arguments.names or list(_BENCHMARKS)
     if unknown := set(names) - set(_BENCHMARKS):
         raise InputError(f"There is no benchmark {min(unknown)}. See --help.")
     if set(names) - _WITHOUT_DATA and not (arguments.data and arguments.data.is_dir()):
