@@ -5,7 +5,7 @@ class PertError(Exception):
     """A failure whose message says all that the user needs."""
 
     exit_code = 1
-    is_relayed = False  # It happened on another host of the job.
+    is_relayed = False  # Every host of the job knows of it, and is stopping.
 
 
 class InputError(PertError):

@@ -92,7 +92,7 @@ def _corrupted(
         }
 
     signature = (tf.TensorSpec([], tf.int64), tf.TensorSpec((len(rows), seq_len), tf.int32))
-    options = tf.data.Options()
+    options = tf.untuned_options()
     options.threading.max_intra_op_parallelism = 1  # Batches in parallel, not each small op
     # The parallel map works ahead by itself. A prefetch stage would warn at every slow step.
     options.experimental_optimization.inject_prefetch = False

@@ -35,7 +35,8 @@ def records(source: str, default_split: str = "train") -> Iterator[Located]:
     if builder.info.file_format is tfds.core.FileFormat.ARRAY_RECORD:
         found = iter(builder.as_data_source(split))
     else:
-        found = builder.as_dataset(split=split, shuffle_files=False).as_numpy_iterator()
+        dataset = builder.as_dataset(split=split, shuffle_files=False)
+        found = dataset.with_options(tensorflow.untuned_options()).as_numpy_iterator()
     for number, record in enumerate(found, 1):
         yield f"{source}, record {number}", with_label_names(_plain(record), names)
 

@@ -118,7 +118,7 @@ def _fail(error: BaseException) -> NoReturn:
     print(message, file=sys.stderr, flush=True)
     sys.stdout.flush()
     # If the coordinator exited first, JAX would abort the others before their own message and exit
-    # code. A host that has relayed its error is sure to come, however long it cleans up.
+    # code. Hosts that know of the error are sure to come, however long they clean up.
     if distributed := _distributed():
         is_relayed = isinstance(error, PertError) and error.is_relayed
         farewell = threading.Thread(target=distributed.shutdown, daemon=True)

@@ -35,6 +35,13 @@ def load() -> Any:
     return tf
 
 
+def untuned_options() -> Any:
+    """For any dataset. Closing one that is autotuned can wait a minute for the tuner to wake."""
+    options = load().data.Options()
+    options.autotune.enabled = False
+    return options
+
+
 def __getattr__(name: str) -> Any:
     if name.startswith("_"):  # Tools that inspect modules must not set the import off.
         raise AttributeError(name)

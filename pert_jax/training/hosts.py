@@ -147,7 +147,8 @@ def run_on_all_hosts(work: Callable[[], Result]) -> Result:
         message = str(error) if isinstance(error, PertError) else repr(error)
         is_interrupt = isinstance(error, KeyboardInterrupt)
         status = Interrupted.exit_code if is_interrupt else getattr(error, "exit_code", 1)
-        first_failure.exception()
+        if not first_failure.exception() and isinstance(error, PertError):
+            error.is_relayed = True
         raise
     status = 0
     if failure := first_failure.result():

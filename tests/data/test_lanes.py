@@ -5,10 +5,10 @@ import itertools
 import numpy as np
 import pytest
 
-from pert_jax.data import blocks, lanes
+from pert_jax.data import blocks, lanes, pipeline
 from pert_jax.data.mixture import MixedSequences
 from pert_jax.data.sequences import PackedSequences
-from pert_jax.runtime import storage
+from pert_jax.runtime import storage, tensorflow
 
 BATCH = 26
 STARTS = lanes.lane_starts(8, BATCH)
@@ -56,3 +56,10 @@ def test_half_of_the_rows_take_half_of_the_blocks(tmp_path, monkeypatch):
     monkeypatch.setattr(blocks.Blocks, "read", counted)
     read(sequences, 1000, rows=range(13))
     assert 1 <= sum(sizes) / (1000 * 13) < 1.2  # The rest is blocks that two lanes share.
+
+
+def test_the_pipeline_has_no_tuner_to_wait_for_when_it_closes(tmp_path, monkeypatch):
+    dataset = tensorflow.data.Dataset
+    monkeypatch.setattr(dataset, "as_numpy_iterator", lambda x: [x.options().autotune.enabled])
+    batches = pipeline.training_batches(numbered(tmp_path), lambda *_: {}, 0, 2, 0, slice(0, 2))
+    assert list(batches) == [False]

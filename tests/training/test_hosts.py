@@ -131,13 +131,14 @@ for count in (1, 13, 17):
         host.expect()
 
 
-def test_every_host_gives_the_error_of_a_leader_that_is_not_the_coordinator(tmp_path):
-    script = """
-import time
+@pytest.mark.parametrize("leader", [0, 1])
+def test_the_coordinator_waits_for_every_host_to_give_the_leaders_error(tmp_path, leader):
+    script = f"""
+import time, jax
 from pert_jax.errors import InputError
 from pert_jax.runtime import command
 from pert_jax.training import hosts
-hosts._LEADER, command._FAREWELL_SECONDS = 1, 0.1
+hosts._LEADER, command._FAREWELL_SECONDS = {leader}, 0.1
 def fail():
     raise InputError("语料 is empty.")
 def main(argv):
@@ -145,12 +146,12 @@ def main(argv):
     try:
         hosts.on_leader(fail)
     finally:
-        time.sleep(2 * hosts.is_leader())  # Cleaning up
+        time.sleep(2 * jax.process_index())  # Cleaning up
 command.run(main)
 """
-    coordinator, leader = start_hosts(tmp_path, [], [], python=("-c", script))
-    assert "Error: 语料 is empty." in leader.expect(2)
-    assert "Error: Host 1 stopped the job: 语料 is empty." in coordinator.expect(2)
+    both = start_hosts(tmp_path, [], [], python=("-c", script))
+    assert "Error: 语料 is empty." in both[leader].expect(2)
+    assert f"Error: Host {leader} stopped the job: 语料 is empty." in both[1 - leader].expect(2)
 
 
 @pytest.mark.slow
