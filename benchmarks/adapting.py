@@ -56,8 +56,8 @@ def six_layer_rows(folders: Folders) -> Iterator[Row]:
 
 
 def mlm_rows(folders: Folders) -> Iterator[Row]:
-    for model in (_TINY, _SIX_LAYERS):
-        yield from _Comparison(folders, model).rows("adapt:mlm", _FEW)
+    for labels in (_FEW, 0):
+        yield from _Comparison(folders, _TINY).rows("adapt:mlm", labels)
 
 
 class _Comparison:
