@@ -120,7 +120,7 @@ def _fail(error: BaseException) -> NoReturn:
     # If the coordinator exited first, JAX would abort the others before their own message and exit
     # code. Hosts that know of the error are sure to come, however long they clean up.
     if distributed := _distributed():
-        is_relayed = isinstance(error, PertError) and error.is_relayed
+        is_relayed = getattr(error, "is_relayed", False)
         farewell = threading.Thread(target=distributed.shutdown, daemon=True)
         farewell.start()
         farewell.join(_LONG_FAREWELL_SECONDS if is_relayed else _FAREWELL_SECONDS)

@@ -147,8 +147,7 @@ def run_on_all_hosts(work: Callable[[], Result]) -> Result:
         message = str(error) if isinstance(error, PertError) else repr(error)
         is_interrupt = isinstance(error, KeyboardInterrupt)
         status = Interrupted.exit_code if is_interrupt else getattr(error, "exit_code", 1)
-        if not first_failure.exception() and isinstance(error, PertError):
-            error.is_relayed = True
+        vars(error)["is_relayed"] = not first_failure.exception()  # On any kind of exception
         raise
     status = 0
     if failure := first_failure.result():

@@ -131,8 +131,17 @@ for count in (1, 13, 17):
         host.expect()
 
 
-@pytest.mark.parametrize("leader", [0, 1])
-def test_the_coordinator_waits_for_every_host_to_give_the_leaders_error(tmp_path, leader):
+@pytest.mark.parametrize(
+    ("leader", "kind", "code", "relayed"),
+    [
+        (0, "InputError", 2, "语料 is empty."),
+        (1, "InputError", 2, "语料 is empty."),
+        (0, "OSError", 1, "OSError('语料 is empty.')"),
+    ],
+)
+def test_the_coordinator_waits_for_every_host_to_give_the_leaders_error(
+    tmp_path, leader, kind, code, relayed
+):
     script = f"""
 import time, jax
 from pert_jax.errors import InputError
@@ -140,7 +149,7 @@ from pert_jax.runtime import command
 from pert_jax.training import hosts
 hosts._LEADER, command._FAREWELL_SECONDS = {leader}, 0.1
 def fail():
-    raise InputError("语料 is empty.")
+    raise {kind}("语料 is empty.")
 def main(argv):
     hosts.start("cpu")
     try:
@@ -150,8 +159,8 @@ def main(argv):
 command.run(main)
 """
     both = start_hosts(tmp_path, [], [], python=("-c", script))
-    assert "Error: 语料 is empty." in both[leader].expect(2)
-    assert f"Error: Host {leader} stopped the job: 语料 is empty." in both[1 - leader].expect(2)
+    assert "Error: 语料 is empty." in both[leader].expect(code)
+    assert f"Error: Host {leader} stopped the job: {relayed}" in both[1 - leader].expect(code)
 
 
 @pytest.mark.slow
