@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 from pert_jax.errors import InputError
-from pert_jax.reading import tables
+from pert_jax.reading import splits, tables
 from pert_jax.runtime.console import say, with_progress
 from pert_jax.runtime.spool import Spool
 from pert_jax.settings.finetuning import TaskOptions
@@ -14,15 +14,24 @@ Split = Literal["train", "eval", "predict"]
 IDS = ("id", "idx", "guid", "uid", "pair_id", "comment_id", "textid")
 
 
+class DevSource(str):
+    """The name in `data.eval`. If it names a whole data set, its dev split is read, never its test.
+
+    A plain name that is read to be scored gives the test split where there is no dev split.
+    """
+
+
 class TestSource(str):
     """The name in `data.test`. If it names a whole data set, its test split is read."""
 
 
-def part_of(name: str, split: Split) -> str:
+def part_of(name: str, split: Split) -> splits.Wanted:
     """The split of a data set that is wanted."""
     if isinstance(name, TestSource):
         return "test"
-    return "validation" if split == "eval" else split
+    if isinstance(name, DevSource):
+        return "validation"
+    return "scored" if split == "eval" else split
 
 
 def column_names(named: str, usual: tuple[str, ...], split: Split) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ import regex
 from etils.epath.stat_utils import StatResult
 
 from pert_jax.errors import InputError
-from pert_jax.reading import builtin_corpus, formats, lines, listing, records, tables, tfds
+from pert_jax.reading import builtin_corpus, formats, lines, listing, records, splits, tables, tfds
 from pert_jax.runtime import storage
 
 BUILTIN = "builtin"
@@ -36,6 +36,7 @@ class Corpus:
     encoding: str = ""
     text_field: str = "text"
     format: str = ""
+    split: splits.Wanted | None = None  # Of a folder that is read for a task
     dropped_lines: int = 0  # Lines with nothing visible in them, in the latest pass
     columns: dict[str, bool] = dataclasses.field(default_factory=dict)  # Whether each was read
 
@@ -105,7 +106,7 @@ class Corpus:
 
     @functools.cached_property
     def _files(self) -> tuple[list[storage.Path], list[storage.Path]]:
-        return formats.data_files(self.source, self.format, "corpus")
+        return formats.data_files(self.source, self.format, self.split)
 
     def _texts(self, span: Span) -> Iterator[Iterable[str]]:
         """Runs of lines that no document continues past."""

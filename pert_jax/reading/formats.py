@@ -1,12 +1,11 @@
 """Which of a source's files hold data, and which format each has."""
 
 import itertools
-import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from pert_jax.errors import InputError
-from pert_jax.reading import lines
+from pert_jax.reading import lines, splits
 from pert_jax.reading.listing import find_files
 from pert_jax.runtime import storage
 
@@ -36,13 +35,6 @@ _METADATA = re.compile(
     r"|(dataset_infos?|dataset_dict|state)\.json"
 )
 _CACHE = re.compile(r"cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")
-_DEV_NAMES = ("validation", "valid", "val", "dev", "eval", "test")
-_SPLIT_NAMES = {  # Best first
-    "train": ("train", "training"),
-    "validation": _DEV_NAMES,
-    "predict": _DEV_NAMES,
-    "test": ("test", "testing"),
-}
 
 
 def named_format(name: storage.PathLike) -> str:
@@ -89,36 +81,47 @@ def opening_of(pieces: Iterable[str]) -> str:
 
 
 def data_files(
-    source: str, given: str, split: str
+    source: str, given: str, split: splits.Wanted | None = None
 ) -> tuple[list[storage.Path], list[storage.Path]]:
     """Those that hold data, and those that are skipped. A file that is named alone is data.
 
-    Of a Hub data set's files, which are named after their splits, those of `split` are taken.
+    Of files that are named after splits, those of `split` are taken. With no `split`, as for a
+    corpus, all are, unless they are a Hub data set's: then its training files are.
     """
     files = list(find_files(source))
     if files == [storage.path(source)]:
         return files, []
+    taken = readable(files, given)
+    data = [file for file in taken if file.suffix != ".md"]
+    if all(named_format(file) in RECORDS for file in data) and splits.files_of(data, "train"):
+        taken, split = data, split or "train"
+    if split and is_divided(taken):
+        wanted, named = splits.files_of(taken, split), splits.named_files(taken)
+        if not wanted and split == "train":  # As data.csv beside test.csv
+            wanted = [file for file in taken if file not in named]
+        if not wanted and split != "predict":
+            holds = listed(file.name for file in taken)
+            raise splits.missing(source, split, holds, "Name the file to read.")
+        taken = wanted or taken
+    return taken, sorted(set(files) - set(taken), key=str)
+
+
+def readable(files: Sequence[storage.Path], given: str) -> list[storage.Path]:
+    """Those of a folder's files that may hold data."""
     taken = [f for f in files if not _METADATA.fullmatch(f.name) and (given or named_format(f))]
     if all(file.suffix == ".md" for file in taken):
         taken = [file for file in files if file.suffix == ".md"]
     if not taken:
         raise unknown_format(files[0])
     # `datasets` leaves caches beside the files that it saved, and a repository has its notes.
-    taken = [file for file in taken if not _CACHE.fullmatch(file.name)] or taken
-    data = [file for file in taken if file.suffix != ".md"]
-    is_data_set = all(named_format(file) in RECORDS for file in data) and _of_split(data, "train")
-    if is_data_set:
-        taken = data
-    if is_data_set or split != "corpus":
-        wanted = _of_split(taken, "train" if split == "corpus" else split)
-        others = [x for x in _SPLIT_NAMES if x != split and _of_split(taken, x)]
-        if not wanted and others and split in ("validation", "test"):
-            raise InputError(
-                f"{source} has no {split} split: it holds {listed(file.name for file in taken)}. "
-                "Name the file to score."
-            )
-        taken = wanted or taken
-    return taken, sorted(set(files) - set(taken), key=str)
+    return [file for file in taken if not _CACHE.fullmatch(file.name)] or taken
+
+
+def is_divided(files: Sequence[storage.Path]) -> bool:
+    """Whether they are named after splits. Among many articles, "turing-test.txt" is not."""
+    named = splits.named_files(files)
+    is_text = all(named_format(file) == "text" for file in files)
+    return bool(named) and not (is_text and len(named) < len(files) / 4)
 
 
 def unknown_format(name: storage.PathLike) -> InputError:
@@ -132,17 +135,3 @@ def listed(names: Iterable[object], most: int = 8) -> str:
     """A list for a message, which stays short however many there are."""
     every = [str(name)[:60] for name in names]
     return ", ".join(every[:most]) + (f" and {len(every) - most:,} more" if every[most:] else "")
-
-
-def _of_split(files: list[storage.Path], split: str) -> list[storage.Path]:
-    if not files:
-        return []
-    shared = len(os.path.commonpath([str(file.parent) for file in files]).split("/"))
-    words = {
-        file: re.split(r"[\W_]", "/".join(os.path.normpath(str(file)).split("/")[shared:]).lower())
-        for file in files
-    }
-    for name in _SPLIT_NAMES[split]:
-        if found := [file for file in files if name in words[file]]:
-            return found
-    return []

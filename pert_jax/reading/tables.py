@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from pert_jax.errors import InputError
-from pert_jax.reading import formats, json_layouts, lines, records, tfds
+from pert_jax.reading import formats, json_layouts, lines, records, splits, tfds
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import say
 from pert_jax.runtime.spool import Spool
@@ -36,6 +36,7 @@ class Source:
     """A file, a data set's folder, stdin or `tfds:NAME`. `format` is empty if it is unknown.
 
     `has_header` is the user's word on a table. `columns` tells which ones a reader has used.
+    With no `split`, every row is read.
     """
 
     def __init__(
@@ -43,11 +44,12 @@ class Source:
         name: str,
         encoding: str = "",
         given_format: str = "",
-        split: str = "train",
+        split: splits.Wanted | None = None,
         has_header: bool | None = None,
     ) -> None:
         self.encoding, self.split, self.has_header = encoding, split, has_header
         self.columns: dict[str, bool] = {}
+        self.note = functools.cache(say)  # A reader may pass over the rows several times.
         self.files, self.skipped = [name], list[storage.Path]()
         if name.startswith(tfds.PREFIX):
             self.name, self.format = name, "tfds"
@@ -160,8 +162,37 @@ def read_rows(source: Source, known: Sequence[str]) -> Sequence[Row] | None:
 def stream_rows(source: Source, known: Sequence[str]) -> Iterator[Row] | None:
     """The rows, or None if the source is plain text. A header holds some of the `known` names.
 
-    If a known name is a number, a table needs no header.
+    If a known name is a number, a table needs no header. A split column selects the rows.
     """
+    rows = _every_row(source, known)
+    if rows is None or source.split is None or source.split == "predict":
+        return rows
+    if (first := next(rows, None)) is None:
+        return rows
+    rows, (column, held) = itertools.chain([first], rows), _split_column(source, known, first)
+    if not held:
+        return rows
+    is_wanted = splits.row_filter(source.name, held, source.split)
+    return (row for row in rows if is_wanted(row.value(column)))
+
+
+def row_splits(source: Source, known: Sequence[str]) -> set[splits.Name]:
+    """Those that a split column divides the rows into, if any."""
+    first = next(_every_row(source, known) or iter(()), None)
+    return _split_column(source, known, first)[1] if first else set()
+
+
+def _split_column(source: Source, known: Sequence[str], first: Row) -> tuple[str, set[splits.Name]]:
+    others = {first.find([name]) for name in known}  # A class may be called "train" too.
+    for column in (first.find([name]) for name in splits.COLUMNS):
+        if column and column not in others:
+            rows = _every_row(source, known) or ()
+            if held := splits.in_column(column, ((x.where, x.fields.get(column)) for x in rows)):
+                return column, held
+    return "", set()
+
+
+def _every_row(source: Source, known: Sequence[str]) -> Iterator[Row] | None:
     if source.has_records:
         return _records(source)
     is_numbered = any(name.isdecimal() for name in known)
@@ -179,7 +210,7 @@ def stream_rows(source: Source, known: Sequence[str]) -> Iterator[Row] | None:
     if is_numbered and (delimiter or source.is_named_as_table):
         delimiter, has_header = delimiter or "\t", source.has_header
         if has_header is None and (has_header := _heads_numbers(source, first, delimiter)):
-            say(
+            source.note(
                 f"{source.where(first + 1)} is read as a header. If it is not, set "
                 f"{flag('header')} to False."
             )
@@ -222,7 +253,8 @@ def split_cells(source: Source, delimiter: str, first: int = 0) -> Iterator[Cell
 def _records(source: Source) -> Iterator[Row]:
     for file in source.files:
         if source.format == "tfds":
-            values = tfds.records(file, source.split.replace("predict", "validation"))
+            is_scored = source.split in ("scored", "predict")
+            values = tfds.records(file, "validation" if is_scored else source.split or "train")
         elif source.format in formats.BINARY:
             values = records.columnar(storage.path(file), source.format)
         elif file == lines.STDIN:
@@ -287,7 +319,9 @@ def _find_header(source: Source, known: Sequence[str]) -> tuple[int, str] | None
 
 def _table(source: Source, first: int, delimiter: str, has_header: bool) -> Iterator[Row]:
     if any(line.strip(' "' + _DELIMITERS) for line in source.head[:first]):
-        say(f"{source.name}: the header is line {first + 1}; the lines above it are not read.")
+        source.note(
+            f"{source.name}: the header is line {first + 1}; the lines above it are not read."
+        )
     table = (row for row in split_cells(source, delimiter, first) if "".join(row[1]).strip())
     if (top := next(table, None)) is None:
         return
@@ -301,7 +335,7 @@ def _table(source: Source, first: int, delimiter: str, has_header: bool) -> Iter
     above = collections.deque[list[str]](maxlen=_HEAD_LINES)
     for (number, cells), (following, _) in itertools.pairwise(rows):
         if not following and number > top[0] + 1 and _is_total(cells, above):
-            say(f"{source.where(number)} is a total, and is not read as a row.")
+            source.note(f"{source.where(number)} is a total, and is not read as a row.")
         elif len(cells) < needed or "".join(cells[len(names) :]).strip():
             raise InputError(
                 f"{source.where(number)}: {len(cells)} cells where line {first + 1} has "
@@ -309,7 +343,7 @@ def _table(source: Source, first: int, delimiter: str, has_header: bool) -> Iter
                 "line break in double quotes."
             )
         elif cells == header:
-            say(f"{source.where(number)} repeats the header and is not read as a row.")
+            source.note(f"{source.where(number)} repeats the header and is not read as a row.")
         else:
             above.append(cells)
             fields = dict(zip(names, itertools.chain(cells, itertools.repeat("")), strict=False))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pert_jax.errors import InputError
+from pert_jax.reading import splits
 from pert_jax.reading.records import Located, with_label_names
 from pert_jax.runtime import storage, tensorflow
 from pert_jax.runtime.console import say
@@ -13,22 +14,13 @@ from pert_jax.runtime.console import say
 PREFIX = "tfds:"
 
 
-def records(source: str, default_split: str = "train") -> Iterator[Located]:
+def records(source: str, wanted: splits.Wanted = "train") -> Iterator[Located]:
     """Yields the records of `tfds:NAME` or `tfds:FOLDER`, either with an optional `@SPLIT`.
 
     Text is `str`, and a class label is its name (None where the record has no label).
     """
-    tensorflow.load()
-    import tensorflow_datasets as tfds
-
-    name, _, split = source.removeprefix(PREFIX).partition("@")
-    split = split or default_split
-    builder = _builder(tfds, name)
-    if split.partition("[")[0] not in builder.info.splits:
-        raise InputError(
-            f"{source} has no split {split!r}. End the name with @SPLIT, using one of: "
-            f"{', '.join(builder.info.splits)}."
-        )
+    name, _, split = with_split(source, wanted).removeprefix(PREFIX).partition("@")
+    tfds, builder = _library(), _builder(name)
     features = builder.info.features.items()
     items = {k: x.feature if isinstance(x, tfds.features.Sequence) else x for k, x in features}
     names = {k: x.names for k, x in items.items() if isinstance(x, tfds.features.ClassLabel)}
@@ -41,7 +33,30 @@ def records(source: str, default_split: str = "train") -> Iterator[Located]:
         yield f"{source}, record {number}", with_label_names(_plain(record), names)
 
 
-def _builder(tfds: Any, name: str) -> Any:
+def with_split(source: str, wanted: splits.Wanted) -> str:
+    """The source with its `@SPLIT`: the one that it has, or the data set's name for `wanted`."""
+    name, _, given = source.partition("@")
+    held = _builder(name.removeprefix(PREFIX)).info.splits
+    for split in [given] if given else splits.spellings(wanted):
+        if split.partition("[")[0] in held:
+            return f"{name}@{split}"
+    if given:
+        raise InputError(
+            f"{source} has no split {given!r}. End the name with @SPLIT, using one of: "
+            f"{', '.join(held)}."
+        )
+    raise splits.missing(source, wanted, ", ".join(held), "End the name with @SPLIT.")
+
+
+def _library() -> Any:
+    tensorflow.load()
+    import tensorflow_datasets
+
+    return tensorflow_datasets
+
+
+def _builder(name: str) -> Any:
+    tfds = _library()
     if "/" in name and (storage.path(name) / "dataset_info.json").exists():
         return tfds.builder_from_directory(str(storage.path(name)))
     try:

@@ -17,7 +17,7 @@ from pert_jax.finetuning.columns import (
     read_source,
 )
 from pert_jax.finetuning.label_cells import NUMBER
-from pert_jax.reading import tables
+from pert_jax.reading import splits, tables
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import say
 from pert_jax.runtime.spool import Spool
@@ -26,7 +26,6 @@ from pert_jax.settings.finetuning import TaskOptions
 _PAIRS = (("anchor", "positive"), ("query", "positive"), *QUERY_PAIRS, *PAIRS)
 _NEGATIVES = ("negative", "hard_negative", "hard_neg", "negative_1")
 _SCORES = ("score", "similarity", "label", "relatedness_score")
-_JUDGEMENTS = {"train": ("train",), "validation": ("dev", "test"), "test": ("test",)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +45,15 @@ class Texts:
 
 def is_beir(name: str) -> bool:
     return ":" not in name.replace("://", "") and (storage.path(name) / "qrels").is_dir()
+
+
+def judgements_file(folder: storage.Path, part: splits.Wanted) -> storage.Path:
+    """Of a BEIR folder."""
+    held = {file.name: file for file in storage.visible_entries(folder / "qrels")}
+    if found := [held[f"{x}.tsv"] for x in splits.spellings(part) if f"{x}.tsv" in held]:
+        return found[0]
+    advice = "Add train.tsv, dev.tsv or test.tsv for the split that is wanted."
+    raise splits.missing(folder / "qrels", part, ", ".join(sorted(held)) or "nothing", advice)
 
 
 def read(name: str, options: TaskOptions, split: Split) -> Sequence[Texts]:
@@ -95,10 +103,9 @@ def _groups(source: tables.Source, options: TaskOptions, split: Split) -> Sequen
     return examples
 
 
-def _beir(folder: storage.Path, options: TaskOptions, part: str) -> Sequence[Texts]:
+def _beir(folder: storage.Path, options: TaskOptions, part: splits.Wanted) -> Sequence[Texts]:
     """To train on, each relevant pair. To score, the judged queries and then every document."""
-    files = [folder / "qrels" / f"{name}.tsv" for name in _JUDGEMENTS[part]]
-    file = next((each for each in files if each.exists()), files[0])
+    file = judgements_file(folder, part)
     judged, places = collections.defaultdict[str, dict[str, float]](dict), {}
     source = tables.Source(str(file), options.encoding)
     for row in tables.stream_rows(source, ("query-id", "corpus-id", "score")) or ():

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pert_jax.errors import InputError
 from pert_jax.finetuning.columns import Split, column_names
 from pert_jax.finetuning.tagging.sentence import Sentence
-from pert_jax.reading import tables
+from pert_jax.reading import splits, tables
 from pert_jax.reading.list_cells import printed_list
 from pert_jax.runtime.console import say
 from pert_jax.settings.finetuning import TaskOptions
@@ -58,9 +58,10 @@ def read_conll(source: tables.Source, options: TaskOptions, split: Split) -> Ite
     has_tags = split == "train" or any(len(cells) > 1 for _, cells in head)
     if found := _header(head, options):
         index, word_at, tag_at, sentence_at = found
-        (number, names), head = head[index], head[index + 1 :]
+        number, names = head[index]
         say(f"{source.where(number)} is read as a header.")
         source.columns = {x: n in (word_at, tag_at, sentence_at) for n, x in enumerate(names)}
+        rows, head = _of_split(source, names, number), []
     elif not options.text_column.isdecimal() and _is_numbered(head):
         word_at, tag_at = 1, tag_at if options.label_column.isdecimal() else 2
     if not source.columns:
@@ -102,6 +103,23 @@ def read_conll(source: tables.Source, options: TaskOptions, split: Split) -> Ite
             )
         words.append(cells[word_at])
         tags.append(_named(cells[tag_at], options))
+
+
+def _of_split(source: tables.Source, names: list[str], header: int) -> Iterator[tables.Cells]:
+    """The rows below the line of the `header`. A split column leaves gaps for those not wanted."""
+
+    def below() -> Iterator[tables.Cells]:
+        return ((number, cells) for number, cells in _columns(source) if number > header)
+
+    column = tables.Row("", dict.fromkeys(names)).find(splits.COLUMNS)
+    if not column or source.split is None or source.split == "predict":
+        return below()
+    at = names.index(column)
+    marks = ((source.where(number), "".join(x[at : at + 1])) for number, x in below() if x[1:])
+    if not (held := splits.in_column(column, marks)):
+        return below()
+    is_wanted, source.columns[column] = splits.row_filter(source.name, held, source.split), True
+    return ((number, x if x[1:] and is_wanted(x[at]) else []) for number, x in below())
 
 
 def read_record(row: tables.Row, options: TaskOptions, split: Split) -> Words:

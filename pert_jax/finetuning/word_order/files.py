@@ -32,8 +32,10 @@ _CORRECTED = ("corrected", "correct", "correction", "target", "tgt", "right")
 
 def read(name: str, options: TaskOptions, split: Split) -> Sequence[Example]:
     corpus = documents.Corpus(name, options.encoding, options.text_column or "text", options.format)
-    if name.startswith(tfds.PREFIX) and "@" not in name and split != "train":
-        corpus.source += "@test" if part_of(name, split) == "test" else "@validation"
+    if name.startswith(tfds.PREFIX):
+        corpus.source = tfds.with_split(name, part_of(name, split))
+    elif corpus.has_files and storage.path(name).is_dir():
+        corpus.split = part_of(name, split)
     if not corpus.has_files:
         return _from_corpus(corpus, name, options, split)
     if (
@@ -42,7 +44,7 @@ def read(name: str, options: TaskOptions, split: Split) -> Sequence[Example]:
         and not _is_data_set(corpus, options)
     ):
         for path in corpus.names:
-            if _is_labelled(open_source(path, options, split)):
+            if _is_labelled(open_source(path, options, "predict")):
                 raise InputError(
                     f"{path} is a table or holds tags, and a folder or glob is read as plain text. "
                     "Name one such file, joining several if need be."
@@ -125,9 +127,10 @@ def _refuse_wrong_text(
 
 
 def _is_data_set(corpus: documents.Corpus, options: TaskOptions) -> bool:
-    """A folder of records with corrections, which is read by split as every task reads it."""
-    first = open_source(corpus.names[0], options, "train")
+    """A folder whose split holds corrections, which is read as every task reads a folder."""
+    first = open_source(corpus.names[0], options, "predict")
     is_whole = all(formats.named_format(name) in formats.RECORDS for name in corpus.names)
+    is_whole |= len(corpus.names) == 1
     return is_whole and storage.path(corpus.source).is_dir() and _is_labelled(first)
 
 
