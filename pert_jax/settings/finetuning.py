@@ -90,6 +90,25 @@ class TaskOptions(Encoded):
     max_unk_rate: float = key(
         0.05, "The command stops if more of the tokens are `[UNK]`", high=1, resume=FREE
     )
+    max_unusable_rate: float = key(
+        0.1,
+        "The command stops if more of a file's rows cannot be used, as when they have no label",
+        high=1,
+        resume=FREE,
+    )
+    unlabelled: str = key(
+        "",
+        "The label that marks a row as having none, or `none` if no label does. If empty, a rare "
+        "`-` or `-1`",
+        resume=FREE,
+    )
+    offsets: str = key(
+        "",
+        "What entities' offsets count: `characters`, or `utf16` units, of which an emoji has two. "
+        "If empty, characters, and a file that may count otherwise is refused",
+        one_of=("", "characters", "utf16"),
+        resume=FREE,
+    )
 
     @property
     def options(self) -> "TaskOptions":
