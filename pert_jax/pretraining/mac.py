@@ -33,7 +33,9 @@ from pert_jax.tokenization.tokenizer import Tokenizer
 from pert_jax.training.criterion import Totals, cross_entropy, total
 
 _NEIGHBOURS, _PIECES_AT_ONCE = 10, 512
-_SEPARATOR = re.compile("[\t,，、;；]")
+_SEPARATOR = re.compile("[\t,，、;；]|=>")  # Solr's and Elasticsearch's files have the arrow.
+# A line of the Cilin thesaurus starts with a code. Its words are only related if "#" follows that.
+_CILIN_CODE = re.compile(r'[\s"]*[A-Z][a-z]\d\d[A-Z]\d\d([=#@]?)"?')
 # A word's key is the sum of id * base^place, in 64 bits that overflow.
 _POWERS = np.cumprod(np.full(1 << 13, 0x9E3779B97F4A7C15, np.uint64)).view(np.int64)
 
@@ -187,6 +189,16 @@ def _similar_words(mac: Mac, tokenizer: Tokenizer) -> SimilarWords:
     return found[key]
 
 
+def _group_in(line: str) -> list[str]:
+    """The synonyms on a line of their file."""
+    if code := _CILIN_CODE.match(line):
+        line = "" if code[1] in ("#", "@") else line[code.end() :].strip()
+    if re.match(r"\s*#+\s", line):  # A comment
+        return []
+    cells = _SEPARATOR.split(line) if _SEPARATOR.search(line) else line.split()
+    return [word for cell in cells if (word := cell.strip().strip('"'))]
+
+
 def _synonyms(file: str, encoding: str, tokenizer: Tokenizer) -> SimilarWords:
     """The words of a line can replace each other, where they have as many tokens."""
 
@@ -196,8 +208,7 @@ def _synonyms(file: str, encoding: str, tokenizer: Tokenizer) -> SimilarWords:
 
     similar = collections.defaultdict[tuple[int, ...], set[tuple[int, ...]]](set)
     for _, line in lines.read_lines(file, encoding):
-        cells = _SEPARATOR.split(line) if _SEPARATOR.search(line) else line.split()
-        words = [word for cell in cells if (word := cell.strip().strip('"'))]
+        words = _group_in(line)
         for space in ("", " "):  # In some vocabularies a word's ids depend on it.
             group = {x for word in words if tokenizer.unk_id not in (x := ids_of(space + word))}
             for ids in filter(lambda each: 0 < len(each) <= len(_POWERS), group):

@@ -10,10 +10,14 @@ import torch
 import transformers
 from published_models import publish
 from reference_losses import Case, linear
-from toy_runs import ROOT, flags, metrics, run, weights
+from toy_runs import INPUTS, ROOT, flags, metrics, run, weights
 
 from pert_jax.data import store
 from pert_jax.errors import InputError
+from pert_jax.pretraining.mac import Mac
+from pert_jax.settings.pretraining import MlmSettings
+from pert_jax.tokenization.tokenizer import SPECIAL_TOKENS
+from pert_jax.tokenization.tokenizer_files import load_tokenizer
 
 GROUPS = [["cat", "dog", "bird"], ["old", "small"], ["playing", "xy", "house"], ["苹果", "天气"]]
 
@@ -128,6 +132,26 @@ def test_it_needs_similar_words(toy, tmp_path):
     (tmp_path / "words.txt").write_text("cat\nplaying dog\n")
     with pytest.raises(InputError, match="two words with the same number of tokens"):
         mac(toy, tmp_path, mac__synonyms=tmp_path / "words.txt")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        (INPUTS / "corpus/cilin_marks.txt").read_text("utf-8"),
+        "Za01A01=\t高兴\t开心\t快乐\nZa01A02#\t春天\t夏天\n",
+        "Za01A01=高兴\u3000开心\u3000快乐\nZa01A02#春天\u3000夏天\n",
+        "# 春天 夏天\n高兴, 开心 => 快乐\n",
+    ],
+)
+def test_codes_comments_and_related_words_are_not_synonyms(tmp_path, content):
+    letters = sorted(set(content.lower()) - set(" \t\n\u3000"))
+    entries = [*SPECIAL_TOKENS, *letters, *(f"##{x}" for x in letters if x.isascii())]
+    (tmp_path / "vocab.txt").write_text("\n".join(entries), "utf-8")
+    (tmp_path / "given.txt").write_text(content, "utf-8")
+    (tmp_path / "plain.txt").write_text("高兴 开心 快乐", "utf-8")
+    tokenizer = load_tokenizer(tmp_path / "vocab.txt")
+    given, plain = (Mac(MlmSettings(), str(tmp_path / name)) for name in ("given.txt", "plain.txt"))
+    assert given.fingerprints(tokenizer) == plain.fingerprints(tokenizer)
 
 
 @torch.no_grad()
