@@ -1,15 +1,27 @@
 """Streams a corpus as documents, whatever form it has, whole or in spans that workers share."""
 
+import contextlib
 import dataclasses
 import functools
 import os
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 
 import regex
 from etils.epath.stat_utils import StatResult
 
 from pert_jax.errors import InputError
-from pert_jax.reading import builtin_corpus, formats, lines, listing, records, splits, tables, tfds
+from pert_jax.reading import (
+    builtin_corpus,
+    formats,
+    lines,
+    listing,
+    nested_text,
+    records,
+    splits,
+    tables,
+    tfds,
+)
 from pert_jax.runtime import storage
 
 BUILTIN = "builtin"
@@ -120,7 +132,7 @@ class Corpus:
                 _pieces, records.wiki_articles(lines.read_lines(name, self.encoding), name)
             )
         else:
-            yield from (_pieces(self._field(row)) for row in self._rows(span, kind))
+            yield from (_pieces(self._field(row, name)) for row in self._rows(span, kind))
 
     def _plain_pieces(self, span: Span) -> Iterator[str]:
         read = functools.partial(
@@ -150,21 +162,47 @@ class Corpus:
             return rows or iter(())
         return (tables.as_row(where, value, self.columns) for where, value in values)
 
-    def _field(self, row: tables.Row) -> str:
+    def _field(self, row: tables.Row, name: str) -> str:
         key = self.text_field if self.text_field in row.fields else row.find([self.text_field])
+        top = regex.split(r"[.\[]", self.text_field)[0]
+        if key is None and top in row.fields:
+            value = row.value(top)
+            found = [x for at, x in nested_text.strings_in(value, top) if at == self.text_field]
+            if found or not value:
+                self.dropped_lines += not found
+                return "\n".join(found)
         if key is None:
             raise InputError(
                 f"{row.where}: no field {self.text_field!r}; it has "
-                f"{formats.listed(row.fields) or 'none'}. Set --config.data.text_field."
+                f"{formats.listed(row.fields) or 'none'}. {self._advice(row, name)}"
             )
         text = row.value(key)
         if not isinstance(text, str | None):
-            raise InputError(
-                f"{row.where}: {key!r} is not a string. Correct the record, or set "
-                "--config.data.text_field."
-            )
+            raise InputError(f"{row.where}: {key!r} is not a string. {self._advice(row, name)}")
         self.dropped_lines += text is None
         return text or ""
+
+    def _advice(self, row: tables.Row, name: str) -> str:
+        """For a record without its text. Another field is no fix if other records have this one."""
+        if self._starts_with_text(name):
+            return "Correct or remove the record."
+        if other := next(filter(self._starts_with_text, self.names), None):
+            apart = [x for x in storage.path(other).parents if x not in storage.path(name).parents]
+            how = f"--config.data.source={apart[-1]}" if apart else "a glob"
+            return f"{other} does hold text. Name only such files, with {how}."
+        if path := nested_text.likeliest_path(row.fields):
+            return f"Set --config.data.text_field to the text's field, such as {shlex.quote(path)}."
+        return "It holds no text at all: name a corpus that does."
+
+    def _starts_with_text(self, name: str) -> bool:
+        kind = self.format_of(name) if self.has_files else ""
+        if kind in ("text", "wikiextractor"):
+            return True
+        with contextlib.suppress(InputError, StopIteration):  # A faulty or empty file does not.
+            row = next(self._rows(Span(name), kind))
+            paths = dict(nested_text.strings_in(row.fields))
+            return self.text_field in paths or isinstance(row.get([self.text_field]), str)
+        return False
 
     def _documents(self, pieces: Iterable[str]) -> Iterator[str]:
         """Groups lines into documents. A piece with no line end continues in the next."""

@@ -54,10 +54,20 @@ _NOT_TEXT = {
     rb"PAR1\x15": "a Parquet file whose name does not end in .parquet",
 }
 # No valid text holds a lone surrogate, so one can stand for bytes that do not decode.
-_UNDECODABLE = "\udfff"
-codecs.register_error("pert_jax.mark", lambda error: (_UNDECODABLE, cast(Any, error).end))
+_UNDECODABLE, _HALF = "\udfff", "\udffe"
+_SURROGATE_IN_UTF8 = regex.compile(rb"\xed[\xa0-\xbf][\x80-\xbf]")
 _SURROGATE = regex.compile("[\ud800-\udfff]")
 _ESCAPED_SURROGATE = regex.compile(r"\\u[dD][89a-fA-F]")
+
+
+def _mark(error: Any) -> tuple[str, int]:
+    if error.encoding == "utf-8" and _SURROGATE_IN_UTF8.match(error.object, error.start):
+        return _HALF, error.start + 3
+    is_half = error.encoding.startswith("utf-16") and error.reason.startswith("illegal")
+    return _HALF if is_half else _UNDECODABLE, error.end
+
+
+codecs.register_error("pert_jax.mark", _mark)
 
 
 def read_lines(
@@ -80,7 +90,13 @@ def read_lines(
                     raise InputError(
                         f"{name}, line {number}: not valid {file.encoding}. Name the encoding "
                         "with --config.data.encoding (--encoding for predict): for example "
-                        "gb18030, big5 or windows-1252."
+                        "gb18030, big5 or windows-1252. If the encoding is right, correct the line."
+                    )
+                if _HALF in line:
+                    raise InputError(
+                        f"{name}, line {number}: it holds half of an emoji or another rare "
+                        "character, as left by a tool that counts UTF-16 units. Write the whole "
+                        "character in its place, or remove each half."
                     )
                 if length + len(line) > LONGEST_LINE:
                     raise InputError(

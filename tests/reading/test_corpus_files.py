@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+import shlex
 import tarfile
 import tracemalloc
 
@@ -237,3 +238,49 @@ def test_the_documented_tfds_set_can_be_built(tmp_path, monkeypatch):
 def test_lines_above_a_tables_header_are_not_text(tmp_path, above):
     (tmp_path / "a.csv").write_text(f"{above}\nid,text,url\n1,One.,x\n2,Two.,y\n")
     assert list(Corpus(str(tmp_path / "a.csv"))) == ["One.", "Two."]
+
+
+def advised(source):
+    """The flag that a refusal gives, as a shell would pass it on."""
+    with pytest.raises(InputError) as refusal:
+        list(Corpus(str(source)))
+    return shlex.split(str(refusal.value).rpartition(" ")[2].removesuffix("."))[0]
+
+
+def test_the_advised_field_reads_the_paragraphs_of_mnbvc():
+    file = INPUTS / "corpus/mnbvc_paragraphs.jsonl"
+    assert list(Corpus(str(file), text_field=advised(file))) == [
+        "渡船在清晨出发。\n港口下了一天的雨。",
+        "市场里有热面包。\n花园在冬天关门。",
+    ]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"hash": "f" * 64, "body": "It rained.\nWe left."},
+        {"id": "a", "page": {"title": "Rain", "body": "It rained.\nWe left."}},
+        {"text": ["It rained.", "We left."]},
+        {"turns": [{"who": "a", "said": "It rained."}, {"who": "b", "said": "We left."}]},
+    ],
+)
+def test_the_advised_field_reads_nested_text(tmp_path, name, record):
+    file = corpus_formats.write_records(tmp_path / name, [record])
+    assert list(Corpus(str(file), text_field=advised(file))) == ["It rained.\nWe left."]
+
+
+def test_the_advised_folder_leaves_out_files_with_no_text(tmp_path):
+    source = advised(INPUTS / "corpus/dolma_layout").removeprefix("--config.data.source=")
+    assert list(Corpus(source)) == ["The ferry left at dawn.", "Rain fell on the harbour."]
+    (tmp_path / "part.jsonl").write_text(JSON_LINES)
+    (tmp_path / "stats.json").write_text('{"documents": 2}')
+    with pytest.raises(InputError, match="part.jsonl does hold text.* a glob"):
+        list(Corpus(str(tmp_path)))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("half", ["\ud83d", "\ude00"])
+def test_half_an_emoji_is_not_blamed_on_the_encoding(tmp_path, encoding, half):
+    with pytest.raises(InputError, match="line 2: it holds half of an emoji"):
+        read(tmp_path, f"one\na {half} b\n".encode(encoding, "surrogatepass"))
