@@ -1,6 +1,5 @@
 """Opens a task file, and names the columns that may hold each part of an example."""
 
-import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
@@ -74,20 +73,6 @@ def id_of(row: tables.Row) -> str | None:
     key = row.find(IDS)
     is_plain = key is not None and isinstance(row.fields[key], str | int)
     return row.text(key) if key and is_plain else None
-
-
-@dataclasses.dataclass
-class Tally:
-    """How often something was met in a file, and where first."""
-
-    count: int = 0
-    first: str = ""
-
-    def add(self, where: str) -> None:
-        self.count, self.first = self.count + 1, self.first or where
-
-    def __bool__(self) -> bool:
-        return self.count > 0
 
 
 def announce(source: tables.Source, examples: Sequence[Any]) -> None:

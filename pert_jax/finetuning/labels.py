@@ -20,7 +20,7 @@ def counted(every: Iterable[Sequence[str] | None]) -> Counts:
 
 
 def describe(by_split: Mapping[str, Counts]) -> None:
-    """Shows the counts, and warns of likely mistakes. The first split is the training data."""
+    """Shows the counts, and the labels that the first split, the training data, lacks."""
     train, *others = by_split.values()
     every = sum(by_split.values(), Counts())
     rows = [
@@ -29,13 +29,27 @@ def describe(by_split: Mapping[str, Counts]) -> None:
     ]
     more = f"\nand {len(every) - len(rows):,} more labels" if len(every) > len(rows) else ""
     say(table([["label", *by_split], *rows]) + more)
-    for alike in _by_spelling(sorted(train)).values():
-        if len(alike) > 1:
-            say(f"The labels {alike} are separate classes. If they are one, spell them alike.")
     spellings = _by_spelling(train)
     for split, counts in zip(list(by_split)[1:], others, strict=True):
         if unseen := sorted(label for label in counts if _plain(label) not in spellings):
-            say(f"Warning: no training example has the {split} labels {listed(map(repr, unseen))}.")
+            say(
+                f"No training example has the {split} labels {listed(map(repr, unseen))}, so they "
+                "count as wrong."
+            )
+
+
+def merged_spellings(counts: Counts) -> dict[str, str]:
+    """The commonest spelling of each training label that also has another."""
+    usual, renamed = dict[str, str](), {}
+    for label in sorted(counts, key=lambda label: (-counts[label], label)):
+        # A data set that declares its classes means each of them.
+        name = label if isinstance(label, ClassName) else usual.setdefault(_spelling(label), label)
+        if name != label:
+            renamed[label] = name
+    if renamed:
+        pairs = (f"{a!r} is {b!r}" for a, b in renamed.items())
+        say(f"Labels that are spelt nearly alike are one: {listed(pairs)}.")
+    return renamed
 
 
 def for_head(found: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
@@ -53,7 +67,7 @@ def match(
     counts: Counts, known: Sequence[str], note: Callable[[str], None], by_index: bool = True
 ) -> dict[str, str]:
     """The model's name for each of a file's labels. One that the model lacks keeps its own."""
-    spellings, names = _by_spelling(known), {label: label for label in counts if label in known}
+    spellings, names = _by_spelling(known), {label: label for label in counts.keys() & set(known)}
     for label in counts.keys() - names.keys():
         if len(alike := spellings.get(_plain(label), [])) == 1:
             names[label] = alike[0]
@@ -90,9 +104,14 @@ def _index(label: str) -> int | None:
     return int(digits) if digits.isdecimal() and len(digits) < 9 else None
 
 
-def _plain(label: str) -> str:
+def _spelling(label: str) -> str:
     text = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
-    return text.removesuffix(".0").rstrip(".").lstrip("0")
+    return text.removesuffix(".0").rstrip(".") or text
+
+
+def _plain(label: str) -> str:
+    """Training keeps "01" and "1" apart, as codes, but a model with one of them matches both."""
+    return _spelling(label).lstrip("0")
 
 
 def _by_spelling(labels: Iterable[str]) -> dict[str, list[str]]:

@@ -207,7 +207,8 @@ def _every_row(source: Source, known: Sequence[str]) -> Iterator[Row] | None:
     if all(";" in x and not re.search(r"(?<!\d),|,(?!\d)", x.rpartition(";")[2]) for x in filled):
         delimiters = delimiters.replace(",", "")  # Any commas in the last cell are decimal ones.
     delimiter = next((each for each in delimiters if each in line), "")
-    if is_numbered and (delimiter or source.is_named_as_table):
+    is_one_column = {int(name) for name in known if name.isdecimal()} == {1}
+    if is_numbered and (delimiter or (source.is_named_as_table and is_one_column)):
         delimiter, has_header = delimiter or "\t", source.has_header
         if has_header is None and (has_header := _heads_numbers(source, first, delimiter)):
             source.note(
@@ -222,10 +223,29 @@ def no_header(source: Source, example: str) -> InputError:
     number, line = next(((n, s) for n, s in enumerate(source.head, 1) if s.strip()), (0, ""))
     if not number:
         return InputError(f"{source.name} is empty. Name a file that holds examples.")
+    if re.search("[,\t]", example) and (cause := _why_undivided(source, line)):
+        return InputError(f"{source.where(number)}: {cause}")
     return InputError(
         f"{source.where(number)}: no known column name in {line[:80]!r}. Start the file with a "
         f"header such as {example!r}, or set {flag('text_column')} and the other columns to their "
         "names, or to their numbers from 1 if there is no header."
+    )
+
+
+def _why_undivided(source: Source, line: str) -> str:
+    """Naming columns cannot help a file whose first `line` is read as one cell."""
+    if any(each in line for each in (_DELIMITERS if source.is_named_as_table else "\t")):
+        return ""
+    filled = list(filter(str.strip, source.head))
+    for delimiter in _DELIMITERS:
+        if all(delimiter in each for each in filled):
+            return (
+                f"only tabs separate the columns of a file with this suffix, and {line[:80]!r} has "
+                f"none. If {delimiter!r} separates them, set {formats.FORMAT_FLAG} to csv."
+            )
+    return (
+        f"no separator divides {line[:80]!r} into columns. Put a tab between the parts of each "
+        "line, below a header that names them, and remove any title."
     )
 
 

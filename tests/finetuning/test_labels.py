@@ -15,7 +15,7 @@ import torch
 import transformers
 from published_models import edit_config, publish
 from task_helpers import read, task_for
-from toy_runs import metrics, run, sentence
+from toy_runs import INPUTS, metrics, run, sentence
 
 import pert_jax
 from pert_jax import api
@@ -56,13 +56,44 @@ def keys_for(toy, file, **more):
         ("ner", [{"text": "a", "entities": [[0, 1, x]]} for x in ("fun", "Fun", "new")]),
     ],
 )
-def test_every_task_shows_its_labels_and_warns_alike(tmp_path, capfd, task, rows):
+def test_every_task_shows_its_labels_alike(tmp_path, capfd, task, rows):
     examples = read(tmp_path, task, "a.jsonl", rows)
     TASKS[task].describe_splits({"train": examples[:2], "dev": examples[1:]})
     said = capfd.readouterr().err
     assert "label  train  dev\nFun        1    1\n" in said
-    assert "['Fun', 'fun'] are separate classes" in said
-    assert "no training example has the dev labels 'new'" in said
+    assert "No training example has the dev labels 'new'" in said
+
+
+@pytest.mark.parametrize("other", ["FUN FAIR", "fun  fair", "ｆｕｎ fair", "fun fair."])
+@pytest.mark.parametrize(
+    ("task", "row"),
+    [
+        ("classify", lambda x: {"text": "a", "label": x}),
+        ("multilabel", lambda x: {"text": "a", "label": [x, "old"]}),
+        ("ner", lambda x: {"text": "a", "entities": [[0, 1, x]]}),
+    ],
+)
+def test_training_labels_take_their_commonest_spelling(tmp_path, task, row, other):
+    given, meant = (["fun fair", x, "fun fair", "new"] for x in (other, "fun fair"))
+    found, expected = (
+        read(tmp_path, task, "a.jsonl", [*map(row, x)], "train") for x in (given, meant)
+    )
+    assert [*map(TASKS[task].labels_of, found)] == [*map(TASKS[task].labels_of, expected)]
+
+
+def test_the_samples_have_two_classes_and_one_entity(tmp_path):
+    file = str(INPUTS / "classify/label_case.tsv")
+    examples = read_examples(TASKS["classify"], file, TaskOptions(), "train")
+    assert TASKS["classify"].find_labels(examples, ()) == ("Negative", "Positive")
+    (found,) = read(tmp_path, "ner", "a.conll", "Ann B-PER\nLee I-per\nran O\n", "train")
+    assert found.entities == (("PER", 0, 2),)
+
+
+def test_a_model_with_two_spellings_of_a_class_still_tells_them_apart(tmp_path):
+    rows = [{"text": "a", "label": x} for x in ("Pos", "pos", "pos")]
+    examples = read(tmp_path, "classify", "a.jsonl", rows)
+    task = task_for("classify", examples, labels=("Pos", "pos"))
+    assert task.score(examples, [{"label": "pos"}] * 3)["accuracy"] == pytest.approx(2 / 3)
 
 
 def test_a_wrong_column_is_refused_before_the_model_is_looked_for(tmp_path):

@@ -86,7 +86,7 @@ def test_the_other_samples():
     )
     assert entities(sample("ner/list_cells.csv"))[1] == (["in", "rome"], [("LOC", 1, 2)])
     assert sample("ner/label_studio_full.json")[0].entities == (("PER", 0, 1),)
-    assert [x.entities[0][0] for x in sample("ner/type_spellings.jsonl")] == ["PER", "PER", "per"]
+    assert [x.entities[0][0] for x in sample("ner/type_spellings.jsonl")] == ["PER"] * 3
     assert [x.span for x in sample("qa/mrqa_second_mention.jsonl")] == [(74, 78)]
     printed = sample("qa/answers_as_repr.csv")
     assert [x.context[slice(*x.span)] for x in printed] == [x.answers[0] for x in printed]
@@ -244,6 +244,6 @@ def test_random_rows_read_back_however_they_were_saved(tmp_path, task, name):
         frame = frame[rng.sample(list(frame.columns), len(frame.columns))]
         file = tmp_path / f"{seed}-{name}"
         WRITERS[name](frame, file)
-        found = read_examples(TASKS[task], str(file), TaskOptions(), "eval")
+        found = read_examples(TASKS[task], str(file), TaskOptions(max_unusable_rate=1), "eval")
         read_back = READ_BACK.get(task, lambda x: (x.text, x.pair, x.label))
         assert list(map(read_back, found)) == list(expected), seed

@@ -36,7 +36,10 @@ def labels(examples):
 
 
 def test_minus_one_marks_no_label_unless_it_is_on_a_scale(tmp_path):
-    assert labels(sample("classify/minus_one_train.jsonl"))[:4] == ["0", "1", "2", None]
+    marked = sample("classify/minus_one_train.jsonl", unlabelled="-1")
+    assert labels(marked)[:4] == ["0", "1", "2", None]
+    rare = [{"text": "a", "label": each} for each in [0, 1, 2] * 20 + [-1, -1]]
+    assert labels(read(tmp_path, "classify", "a.jsonl", rare))[-3:] == ["2", None, None]
     assert labels(sample("classify/minus_one_test.jsonl", "predict")) == [None] * 3
     for scale in ([-1, 1], [-1, 0, 1], [-2, -1, 0, 1, 2]):
         records = [{"text": "a", "label": each} for each in scale]
@@ -61,7 +64,6 @@ def test_a_list_of_one_label_is_that_label(tmp_path):
         ("classify/two_label_columns.tsv", "tsv; took 'text', 'category'; left 'sentiment'."),
         ("classify/query_text.csv", "left 'query'. The first example is 'doc1', labelled '1'."),
         ("ner/char_position.conll", "first example is '林0小1禾2喜0欢1茶0', with PER '林0小1禾2'."),
-        ("ner/utf16_offsets.jsonl", "1 entities start or end inside a word (first: 'ra Holt j'"),
     ],
 )
 def test_a_reader_says_what_it_understood(capsys, name, told):
@@ -146,6 +148,7 @@ def test_a_gold_answer_that_normalises_to_nothing_is_dropped():
     [
         ("ner/space_in_word.conll", "line 2: it has 2 columns, and earlier lines have 3"),
         ("ner/integer_tags.json", "line 1: '1' is not a tag.*--config.data.tag_names"),
+        ("ner/utf16_offsets.jsonl", "line 1: .*'Mira Holt' if they count UTF-16 units"),
         ("word_order/unknown_column.csv", "line 2: .*pair_column.* one of 'wrong', 'fixed'"),
         ("word_order/learner_errors.xml", "XML or HTML"),
     ],

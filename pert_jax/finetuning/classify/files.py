@@ -8,15 +8,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pert_jax.errors import InputError
-from pert_jax.finetuning.columns import IDS, Split, Tally, collect, column_names, id_of
+from pert_jax.finetuning import labels as label_sets
+from pert_jax.finetuning.columns import IDS, Split, collect, column_names, id_of
 from pert_jax.finetuning.label_cells import (
     CLASS,
     FLAGS_ADVICE,
     NAMES,
+    NUMBER,
     LabelKind,
     from_flag_columns,
     is_flag,
 )
+from pert_jax.finetuning.unusable import Limit, Tally
 from pert_jax.reading import tables
 from pert_jax.runtime.console import say
 from pert_jax.settings.finetuning import TaskOptions
@@ -49,6 +52,7 @@ QUERY_PAIRS = tuple(
     itertools.product(("query", "question"), ("passage", "document", "context", "answer"))
 )
 _FASTTEXT_LABEL = "__label__"
+_RARE_MARK = 0.05  # The public sets mark under 2% of their rows as unlabelled.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,45 +77,83 @@ def read(
     rows = _fasttext_rows(source) or tables.stream_rows(source, known)
     if rows is None:
         if split != "predict" or (source.is_named_as_table and source.head):
-            raise tables.no_header(source, f"text,{kind.noun}")
+            raise tables.no_header(source, "text" if split == "predict" else f"text,{kind.noun}")
         return collect(_plain_lines(source), split)
     if (first := next(rows, None)) is None:
         return []
-    empty, with_label = Tally(), collections.defaultdict[Any, Tally](Tally)
+    empty, marked = Tally(), Tally()
+    with_label = collections.defaultdict[Any, Tally](Tally)
 
     def each_example() -> Iterator[Text]:
         names = None
         for row in itertools.chain([first], rows):
             if row.fields.keys() != names:
                 names, columns = row.fields.keys(), _columns(row, options, split, kind)
-            example = _example(row, *columns, kind)
+            text, pair, label = columns
+            is_marked = isinstance(label, str) and _is_mark(row.value(label), options.unlabelled)
+            example = _example(row, text, pair, None if is_marked else label, kind)
             if not example.text.strip():
                 empty.add(row.where)
             may_be_mark = isinstance(example.label, str | None) or example.label == -1
-            with_label[example.label if may_be_mark else ...].add(row.where)
+            tally = marked if is_marked else with_label[example.label if may_be_mark else ...]
+            tally.add(row.where)
             yield example
 
     examples = collect(each_example(), split)
-    if marks := _unlabelled_marks(set(with_label)):
+    marks = set() if options.unlabelled else _unlabelled_marks(set(with_label))
+    if split != "predict" and with_label.keys() - {None, *marks}:
+        _refuse_frequent({mark: with_label[mark] for mark in sorted(marks)}, len(examples))
+    if marks:
         examples = collect(
             (dataclasses.replace(e, label=None) if e.label in marks else e for e in examples), split
         )
     unlabelled = [tally for label, tally in with_label.items() if label in (None, *marks)]
     count = sum(tally.count for tally in unlabelled)
-    if split == "train" and count == len(examples):
+    if split == "train" and count + marked.count == len(examples):
         _require_label(first, options.label_column, kind)
         raise InputError(f"{source.name}: every {kind.noun} is empty. Train on a labelled file.")
     if kind is NAMES and _are_flags(examples):
         raise InputError(f"{source.name}: the labels are flags, and not names. {FLAGS_ADVICE}")
-    if empty:
-        say(f"{empty.count:,} of {len(examples):,} rows have an empty text (first: {empty.first}).")
-    if count:
-        fate = "left out of training" if split == "train" else "predicted, but not scored"
-        say(
-            f"{count:,} of {len(examples):,} rows have no label, or a mark for none such as "
-            f'"-" (first: {unlabelled[0].first}). They are {fate}.'
-        )
-    return examples
+    limit = Limit(len(examples), options.max_unusable_rate, split)
+    fix = f"Correct them, name the texts' column with {tables.flag('text_column')}"
+    limit.check(empty, "rows have an empty text", "read as they are", fix)
+    fate = "left out of training" if split == "train" else "predicted, but not scored"
+    if marked:
+        say(f"{marked.count:,} rows have the mark {options.unlabelled!r}, and are {fate}.")
+    if count + marked.count == len(examples):  # A test set may have no labels at all.
+        limit = dataclasses.replace(limit, share=1)
+    fault = 'rows have no label, or a mark for none such as "-"'
+    limit.check(Tally(count, unlabelled[0].first if count else ""), fault, fate, "Label them")
+    return _with_one_spelling(examples) if split == "train" and kind is not NUMBER else examples
+
+
+def _is_mark(cell: Any, mark: str) -> bool:
+    return mark not in ("", "none") and str(cell).strip() in (mark, f"{mark}.0")
+
+
+def _refuse_frequent(marks: dict[Any, Tally], total: int) -> None:
+    for mark, rows in marks.items():
+        if rows.count > max(1, _RARE_MARK * total):
+            raise InputError(
+                f"{rows.count:,} of {total:,} rows have the label {mark!r} (first: {rows.first}), "
+                "which may be a class or a mark for no label. Set --config.data.unlabelled=none "
+                f"if it is a class, and --config.data.unlabelled={mark} if not."
+            )
+
+
+def _with_one_spelling(examples: Sequence[Text]) -> Sequence[Text]:
+    counts = label_sets.counted(
+        [e.label] if isinstance(e.label, str) else e.label for e in examples
+    )
+    if not (names := label_sets.merged_spellings(counts)):
+        return examples
+
+    def renamed(label: Any) -> Any:
+        if isinstance(label, tuple):
+            return tuple(dict.fromkeys(map(renamed, label)))
+        return names.get(label, label)
+
+    return [dataclasses.replace(e, label=renamed(e.label)) for e in examples]
 
 
 def _fasttext_rows(source: tables.Source) -> Iterator[tables.Row] | None:

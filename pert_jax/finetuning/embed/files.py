@@ -17,6 +17,7 @@ from pert_jax.finetuning.columns import (
     read_source,
 )
 from pert_jax.finetuning.label_cells import NUMBER
+from pert_jax.finetuning.unusable import Limit, Tally
 from pert_jax.reading import splits, tables
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import say
@@ -85,7 +86,7 @@ def _groups(source: tables.Source, options: TaskOptions, split: Split) -> Sequen
     rows = tables.stream_rows(source, (*named, *itertools.chain(*_PAIRS), *_NEGATIVES, *_SCORES))
     if rows is None:
         raise tables.no_header(source, "query,document")
-    examples: list[Texts] = []
+    examples, empty = list[Texts](), Tally()
     for row in rows:
         usual = next((pair for pair in _PAIRS if all(row.find([x]) for x in pair)), _PAIRS[0])
         first = row.require([options.text_column or usual[0]], "text_column", ", and pair_column")
@@ -95,11 +96,15 @@ def _groups(source: tables.Source, options: TaskOptions, split: Split) -> Sequen
         score = NUMBER.read(row, key) if key and row.value(key) is not None else None
         keys = filter(None, (first, second, None if key else row.find(_NEGATIVES)))
         examples.append(Texts(tuple(map(row.text, keys)), score, id_of(row)))
+        if not all(map(str.strip, examples[-1].texts)):
+            empty.add(row.where)
         if len({(len(x.texts), x.score is None) for x in (examples[0], examples[-1])}) > 1:
             raise InputError(
                 f"{row.where}: of this row and the first, only one has a score or a negative. Give "
                 "one in every row, or in none."
             )
+    limit = Limit(len(examples), options.max_unusable_rate, split)
+    limit.check(empty, "rows have an empty text", "read as they are", "Correct them")
     return examples
 
 

@@ -4,19 +4,17 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import regex
-
 from pert_jax.errors import InputError
-from pert_jax.finetuning.columns import Split, Tally, collect, column_names, id_of
-from pert_jax.finetuning.ner import schemes
+from pert_jax.finetuning import labels as label_sets
+from pert_jax.finetuning.columns import Split, collect, column_names, id_of
+from pert_jax.finetuning.ner import offsets, schemes
 from pert_jax.finetuning.tagging import files
 from pert_jax.finetuning.tagging.sentence import Sentence
+from pert_jax.finetuning.unusable import Limit, Tally
 from pert_jax.reading import tables
 from pert_jax.reading.list_cells import printed_list
-from pert_jax.runtime.console import say
 from pert_jax.settings.finetuning import TaskOptions
 
-_INSIDE_WORD = regex.compile(r"[\p{Latin}\p{Cyrillic}\p{Greek}]{2}")
 _ENTITIES = ("entities", "spans", "label", "labels")
 
 
@@ -37,6 +35,7 @@ class Annotated:
 
 
 def read(source: tables.Source, options: TaskOptions, split: Split) -> Sequence[Annotated]:
+    untagged = Tally()
     if source.has_records or files.has_sentence_rows(source):
         named = (options.text_column, options.label_column)
         rows = tables.read_rows(
@@ -44,14 +43,13 @@ def read(source: tables.Source, options: TaskOptions, split: Split) -> Sequence[
         )
         if rows is None:
             raise tables.no_header(source, "text_a\tlabel")
-        examples = collect((_from_row(row, options, split) for row in rows), split)
-        _warn_of_cut_words(examples, rows)
+        examples = _from_rows(rows, options, split, untagged)
     elif files.is_conll(source):
         examples = collect(map(_from_tags, files.read_conll(source, options, split)), split)
     elif split != "predict":
         examples = list(map(_from_tags, files.read_conll(source, options, "train")))
     elif rows := tables.read_rows(source, column_names(options.text_column, files.TEXTS, split)):
-        examples = collect((_from_row(row, options, split) for row in rows), split)
+        examples = _from_rows(rows, options, split, untagged)
     else:
         return collect((Annotated(Sentence.from_text(line)) for line in source.lines), split)
     unlabelled = sum(example.entities is None for example in examples)
@@ -60,12 +58,21 @@ def read(source: tables.Source, options: TaskOptions, split: Split) -> Sequence[
             f'{source.name} has no "tags" or "entities". Add them, or set '
             f"{tables.flag('label_column')}."
         )
-    if unlabelled and (split != "predict" or unlabelled < len(examples)):
-        say(
-            f"{source.name}: {unlabelled:,} of {len(examples):,} sentences have no tags, and are "
-            "neither trained on nor scored."
-        )
-    return examples
+    if unlabelled < len(examples):  # A test set may have no tags at all.
+        limit = Limit(len(examples), options.max_unusable_rate, split)
+        fix = "Tag them, give an empty list to those that hold no entity"
+        limit.check(untagged, "sentences have no tags", "neither trained on nor scored", fix)
+    return _with_one_spelling(examples) if split == "train" else examples
+
+
+def _with_one_spelling(examples: Sequence[Annotated]) -> Sequence[Annotated]:
+    counts = label_sets.counted([kind for kind, _, _ in e.entities or ()] for e in examples)
+    if not (names := label_sets.merged_spellings(counts)):
+        return examples
+    renamed = (
+        e.entities and tuple((names.get(k, k), a, b) for k, a, b in e.entities) for e in examples
+    )
+    return [dataclasses.replace(e, entities=x) for e, x in zip(examples, renamed, strict=True)]
 
 
 def _from_tags(words: files.Words) -> Annotated:
@@ -75,11 +82,34 @@ def _from_tags(words: files.Words) -> Annotated:
     return Annotated(words.sentence, tuple(schemes.entities(words.tags)), letters)
 
 
-def _from_row(row: tables.Row, options: TaskOptions, split: Split) -> Annotated:
-    return dataclasses.replace(_annotated(row, options, split), id=id_of(row))
+def _from_rows(
+    rows: Sequence[tables.Row], options: TaskOptions, split: Split, untagged: Tally
+) -> Sequence[Annotated]:
+    doubts, cut, count = offsets.Doubts(), Tally(), 0
+
+    def from_row(row: tables.Row) -> Annotated:
+        nonlocal count
+        example = _annotated(row, options, split, doubts)
+        sentence = example.sentence
+        if example.entities is None:
+            untagged.add(row.where)
+        for _, first, after in () if sentence.came_as_words else example.entities or ():
+            span, count = sentence.characters(first, after), count + 1
+            if offsets.cuts_a_word(sentence.text, span):
+                cut.add(f"{sentence.text[slice(*span)]!r} at {row.where}")
+        return dataclasses.replace(example, id=id_of(row))
+
+    examples = collect(map(from_row, rows), split)
+    doubts.check()
+    fix = "Count characters from 0, not bytes, with the end just past the last one"
+    limit = Limit(count, options.max_unusable_rate, split)
+    limit.check(cut, "entities start or end inside a word", "read as they are", fix)
+    return examples
 
 
-def _annotated(row: tables.Row, options: TaskOptions, split: Split) -> Annotated:
+def _annotated(
+    row: tables.Row, options: TaskOptions, split: Split, doubts: offsets.Doubts
+) -> Annotated:
     words = files.read_record(row, options, split)
     given = row.get(column_names(options.label_column, _ENTITIES, split))
     if isinstance(given, str) and given.startswith("["):
@@ -89,7 +119,8 @@ def _annotated(row: tables.Row, options: TaskOptions, split: Split) -> Annotated
     if words.tags is not None or words.sentence.came_as_words or not isinstance(given, list):
         return _from_tags(words)
     text = words.sentence.text
-    spans = sorted((_span(item, text, row.where) for item in given), key=lambda span: span[1:])
+    spans = [_span(item, text, row.where, options.offsets, doubts) for item in given]
+    spans.sort(key=lambda span: span[1:])
     sentence = Sentence.from_text(text, {edge for _, *edges in spans for edge in edges})
     found: list[schemes.Entity] = []
     for kind, start, end in spans:
@@ -117,22 +148,9 @@ def _from_cluener(by_type: dict[str, Any], where: str) -> list[dict[str, Any]]:
         ) from None
 
 
-def _warn_of_cut_words(examples: Sequence[Annotated], rows: Sequence[tables.Row]) -> None:
-    cut = Tally()
-    for example, row in zip(examples, rows, strict=True):
-        text = example.sentence.text
-        for _, first, after in () if example.sentence.came_as_words else example.entities or ():
-            start, end = example.sentence.characters(first, after)
-            if any(edge and _INSIDE_WORD.match(text, edge - 1) for edge in (start, end)):
-                cut.add(f"{text[start:end]!r} at {row.where}")
-    if cut:
-        say(
-            f"Warning: {cut.count:,} entities start or end inside a word (first: {cut.first}). "
-            "Offsets must count characters. Some tools count UTF-16 units, two for an emoji."
-        )
-
-
-def _span(item: Any, text: str, where: str) -> tuple[str, int, int]:
+def _span(
+    item: Any, text: str, where: str, unit: str, doubts: offsets.Doubts
+) -> tuple[str, int, int]:
     start = end = kind = quoted = None
     if isinstance(item, dict):
         entity = tables.Row(where, item)
@@ -142,9 +160,15 @@ def _span(item: Any, text: str, where: str) -> tuple[str, int, int]:
     elif isinstance(item, list | tuple) and len(item) == 3:
         start, end, kind = item
     if isinstance(start, int) and isinstance(end, int) and isinstance(kind, str):
+        # An entity that quotes its own text shows what its offsets count.
+        if quoted != text[start:end] and (quoted is not None or unit == "utf16"):
+            start, end = offsets.from_utf16(text, (start, end))
+        elif quoted is None and not unit:
+            doubts.add(text, (start, end), where)
         is_inside = 0 <= start < end <= len(text) and text[start:end].strip()
         if is_inside and quoted in (None, text[start:end]):
             return kind.strip(), start, end
+        doubts.check()
     raise InputError(
         f'{where}: {item!s:.200} is not an entity of this text. Write {{"type", "start", "end"}}, '
         "counting characters from 0, with the end just past the last one."

@@ -24,11 +24,11 @@ def entities(tags: Sequence[str]) -> list[Entity]:
     found: list[Entity] = []
     open_type = None
     for index, (role, kind) in enumerate(map(parse, tags)):
-        if role in "IE" and kind == open_type:
-            found[-1] = (kind, found[-1][1], index + 1)
+        if role in "IE" and kind.casefold() == open_type:
+            found[-1] = (found[-1][0], found[-1][1], index + 1)
         elif role != OUTSIDE:
             found.append((kind, index, index + 1))
-        open_type = kind if role in "BI" else None
+        open_type = kind.casefold() if role in "BI" else None
     return found
 
 

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pert_jax.errors import InputError
-from pert_jax.finetuning.columns import Split, Tally, collect, column_names
+from pert_jax.finetuning.columns import Split, collect, column_names
+from pert_jax.finetuning.unusable import Limit, Tally
 from pert_jax.reading import tables
 from pert_jax.reading.list_cells import printed_list
 from pert_jax.reading.tables import Row
@@ -20,6 +21,13 @@ _CONTEXTS = ("context", "context_text", "passage", "paragraph")
 _ANSWERS = ("answers", "answer", "answer_text", "答案")
 _IDS = ("id", "query_id", "qid")
 _NESTED = ("data", "paragraphs", "qas")
+_UNLABELLED, _ABSENT = "have no answers field", "have no answer that is in the context"
+_EMPTY = "are empty, or have an empty context"
+_UNUSABLE = {  # What becomes of a few such questions, and the fix for many
+    _UNLABELLED: ("neither trained on nor scored", "Give each its answers, or an empty list"),
+    _ABSENT: ("scored, but not trained on", "Copy each answer from its context"),
+    _EMPTY: ("read as they are", "Correct them"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +62,8 @@ def read(source: tables.Source, options: TaskOptions, split: Split) -> Sequence[
         name = str(number) if row.get(_IDS) in (None, "") else row.text(row.require(_IDS))
         question = row.text(row.require(questions, "text_column"))
         context = row.text(row.require(contexts, "pair_column"))
+        if not (question.strip() and context.strip()):
+            notes[_EMPTY].add(row.where)
         if name in ids:
             notes["repeat an id, so the official predictions keep only the last"].add(row.where)
         if split != "predict":
@@ -62,7 +72,7 @@ def read(source: tables.Source, options: TaskOptions, split: Split) -> Sequence[
         given = [] if is_impossible else _answers(row, answers)
         is_labelled |= is_impossible or bool(given)
         if given is None:
-            notes["have no answers field, and are neither trained on nor scored"].add(row.where)
+            notes[_UNLABELLED].add(row.where)
             return Question(name, question, context)
         return _locate(Question(name, question, context), given, row.where, notes)
 
@@ -79,8 +89,12 @@ def read(source: tables.Source, options: TaskOptions, split: Split) -> Sequence[
             f"is {(first.answers or '')[0][:80]!r}. Write each as its plain text, or save the file "
             "as JSON Lines or Parquet."
         )
+    limit = Limit(len(examples), options.max_unusable_rate, split)
     for note, tally in notes.items():
-        say(f"{tally.count:,} of {len(examples):,} questions {note} (first: {tally.first}).")
+        if note in _UNUSABLE:
+            limit.check(tally, f"questions {note}", *_UNUSABLE[note])
+        else:
+            say(f"{tally.count:,} of {len(examples):,} questions {note} (first: {tally.first}).")
     return examples
 
 
@@ -143,7 +157,7 @@ def _locate(
             elif span[0] != start:
                 problems.add("have a wrong answer_start: the nearest occurrence is used")
     if given and not spans:
-        problems.add("have no answer that is in the context: scored, but not trained on")
+        problems.add(_ABSENT)
     for problem in sorted(problems):
         notes[problem].add(where)
     return dataclasses.replace(example, answers=tuple(texts), span=spans[0] if spans else None)

@@ -19,6 +19,7 @@ from pert_jax.finetuning.features import by_example, windows
 from pert_jax.finetuning.qa import files, rules
 from pert_jax.finetuning.qa.files import Question
 from pert_jax.finetuning.task import Feature, Prediction, Task, strings_in
+from pert_jax.finetuning.unusable import Limit, Tally
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.dropout import NO_DROPOUT, Dropout
 from pert_jax.model.family import SPANS
@@ -163,13 +164,14 @@ class Answering(Task):
         features = [feature for feature in self.features(examples) if feature.targets.any()]
         whole = {feature.example for feature in features if not feature.targets[0, 0]}
         lost = {n for n, example in enumerate(examples) if example.span and n not in whole}
-        if lost:
-            # Training on them would teach that the context holds no answer.
-            say(
-                f"{len(lost):,} of {len(examples):,} answers fit in no window and are left out of "
-                f"training. A larger {self.key_prefix}data.seq_len or a smaller "
-                f"{self.key_prefix}data.stride keeps more."
-            )
+        prefix = self.key_prefix
+        # Training on them would teach that the context holds no answer.
+        Limit(len(examples), self.options.max_unusable_rate, "train", prefix).check(
+            Tally(len(lost), f"question {examples[min(lost)].id}" if lost else ""),
+            "answers fit in no window",
+            "left out of training",
+            f"Raise {prefix}data.seq_len, lower {prefix}data.stride",
+        )
         return [feature for feature in features if feature.example not in lost]
 
     def _answer(self, example: Question, group: list[tuple[Window, np.ndarray]]) -> Prediction:

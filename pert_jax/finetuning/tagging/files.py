@@ -64,9 +64,10 @@ def read_conll(source: tables.Source, options: TaskOptions, split: Split) -> Ite
         rows, head = _of_split(source, names, number), []
     elif not options.text_column.isdecimal() and _is_numbered(head):
         word_at, tag_at = 1, tag_at if options.label_column.isdecimal() else 2
+    elif not options.text_column.isdecimal():
+        word_at = _word_column(source, head, tag_at)
     if not source.columns:
-        plain = (x for _, x in head if x and x[0][:1] != "#" and x[0] != _DOCUMENT_START)
-        width = len(next(plain, [""]))
+        width = len(next((x for _, x in head if _is_token(x)), [""]))
         source.columns = {str(n + 1): n in (word_at, tag_at % width) for n in range(width)}
     source.format, sentence_id, width = "conll", None, 0
     last_needed = max(word_at, tag_at, has_tags)
@@ -224,6 +225,37 @@ def _is_numbered(head: list[tables.Cells]) -> bool:
         elif not cells:
             expected = start
     return longest > 1
+
+
+def _is_token(cells: list[str]) -> bool:
+    return bool(cells) and cells[0][:1] != "#" and cells[0] != _DOCUMENT_START
+
+
+def _word_column(source: tables.Source, head: list[tables.Cells], tag_at: int) -> int:
+    """The first, unless it holds ids or is far less varied than another, as parts of speech are."""
+    runs = itertools.groupby((x for _, x in head if not x or _is_token(x)), key=bool)
+    sentences = [list(run) for is_sentence, run in runs if is_sentence]
+    rows = list(itertools.chain(*sentences))
+    if len(rows) < 2 or (width := min(map(len, rows))) < 3:
+        return 0
+
+    def holds_ids(at: int) -> bool:
+        is_constant = all(len({row[at] for row in each}) == 1 for each in sentences)
+        is_numbered = all(re.search(r"\d", row[at]) for row in rows)
+        return is_numbered or (is_constant and len(rows) > len(sentences))
+
+    others = [at for at in range(width) if at != tag_at % width and not holds_ids(at)]
+    variety = {at: len({row[at] for row in rows}) for at in others}
+    if len(others) < 2:
+        return others[0] if others else 0
+    if 0 in others and 3 * variety[0] > max(variety.values()):
+        return 0
+    number = next(number for number, cells in head if _is_token(cells))
+    raise InputError(
+        f"{source.where(number)}: the first column does not seem to hold the words, in "
+        f"{' '.join(rows[0])[:80]!r}. Set {tables.flag('text_column')} to the number of the "
+        "words' column, from 1, and label_column to that of the tags if they are not last."
+    )
 
 
 def _delimiter(source: tables.Source) -> str:

@@ -1,13 +1,13 @@
 """Reads word order data: plain text, tagged words, or pairs of wrong and corrected sentences."""
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
 
 from pert_jax.errors import InputError
 from pert_jax.finetuning.columns import (
     Split,
-    Tally,
     announce,
     collect,
     column_names,
@@ -16,6 +16,7 @@ from pert_jax.finetuning.columns import (
 )
 from pert_jax.finetuning.tagging import files
 from pert_jax.finetuning.tagging.sentence import Sentence
+from pert_jax.finetuning.unusable import Limit, Tally
 from pert_jax.finetuning.word_order import generate, swaps
 from pert_jax.finetuning.word_order.generate import Example
 from pert_jax.finetuning.word_order.swaps import Shuffled
@@ -78,7 +79,7 @@ def _read_file(
                 (r.text(r.require(wrong, "text_column")) for r in rows), name, options, split
             )
         examples = collect((_from_row(x, wrong, corrected, options, split) for x in rows), split)
-        _report(examples, rows, split)
+        _report(examples, rows, options, split)
         return examples
     if source.is_named_as_table and source.head:
         raise tables.no_header(source, "wrong,corrected")
@@ -194,24 +195,32 @@ def _from_row(
     return Shuffled(sentence, found, text)
 
 
-def _report(examples: Sequence[Shuffled], rows: Sequence[tables.Row], split: Split) -> None:
-    other, bare = Tally(), Tally()
+def _report(
+    examples: Sequence[Shuffled], rows: Sequence[tables.Row], options: TaskOptions, split: Split
+) -> None:
+    other, reworded, bare = Tally(), Tally(), Tally()
     for example, row in zip(examples, rows, strict=True):
         if example.swaps is None:
             (bare if example.corrected is None else other).add(row.where)
+            if example.corrected and _letters(example.corrected) != _letters(example.sentence.text):
+                reworded.add(row.where)
     if split == "train" and 0 < other.count + bare.count == len(rows):
         raise InputError(
             f"{rows[0].where}: neither this pair nor any other differs by swaps of adjacent "
             "chunks alone. Train on pairs that do, or on plain text."
         )
-    if other:
-        fate = "are left out of training" if split == "train" else 'count only towards "repaired"'
-        say(
-            f"{other.count:,} of {len(rows):,} pairs differ by more than swaps of adjacent chunks, "
-            f"and {fate} (first: {other.first})."
-        )
-    if 0 < bare.count < len(rows):
-        say(
-            f"{bare.count:,} of {len(rows):,} rows have no correction, and are neither trained on "
-            f"nor scored (first: {bare.first})."
-        )
+    limit = Limit(len(rows), options.max_unusable_rate, split)
+    if bare.count < len(rows):  # A test set may have no corrections at all.
+        fix = "Correct each, or repeat it if it is right"
+        limit.check(bare, "rows have no correction", "neither trained on nor scored", fix)
+    fate = "left out of training"
+    if split != "train":  # Every pair is scored then.
+        fate, limit = 'counted only towards "repaired"', dataclasses.replace(limit, share=1)
+    limit.check(reworded, "pairs differ by more than their order", fate, "Remove them")
+    # Nearly half of real errors of order are not swaps, so that share is no sign of a fault.
+    limit = dataclasses.replace(limit, share=max(limit.share, 0.5))
+    limit.check(other, "pairs differ by more than swaps of adjacent chunks", fate, "Remove them")
+
+
+def _letters(text: str) -> list[str]:
+    return sorted(filter(str.isalnum, text.casefold()))
