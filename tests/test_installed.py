@@ -1,15 +1,29 @@
 """The package as pip installs it, away from the checkout."""
 
+import re
 import subprocess
 import sys
+import tomllib
 
 import pytest
 import transformers
+from packaging.requirements import Requirement
 from toy_runs import ROOT, Process, flags
 
 
 def pip(*arguments):
     subprocess.run([sys.executable, "-m", "pip", *arguments, "--quiet", "--no-deps"], check=True)
+
+
+def test_each_dependency_is_bounded_and_allows_the_versions_that_are_tested():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    lines = (x for file in ROOT.glob("requirements*.txt") for x in file.read_text().splitlines())
+    pins = [line.split()[0].split("==") for line in lines if re.match(r"[\w-]+==", line)]
+    for each in map(Requirement, project["dependencies"] + extras["beam"] + extras["onnx"]):
+        tested = [version for name, version in pins if name == each.name]
+        assert tested and all(version in each.specifier for version in tested), each
+        assert "<" in str(each.specifier) or each.name == "regex", each  # Its versions are dates.
 
 
 @pytest.mark.slow
