@@ -105,7 +105,8 @@ def _index(label: str) -> int | None:
 
 
 def _spelling(label: str) -> str:
-    text = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+    spaced = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+    text = "".join(filter(str.isprintable, spaced))
     return text.removesuffix(".0").rstrip(".") or text
 
 

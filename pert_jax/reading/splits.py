@@ -57,8 +57,13 @@ def named_files(files: Sequence[storage.Path]) -> set[storage.Path]:
 
 def named_by(cell: Any) -> Name | None:
     """The split that a cell of a split column names. SICK calls its dev rows "TRIAL"."""
-    words = ["dev" if word == "trial" else word for word in _words(str(cell))]
+    words = ["dev"] if str(cell).strip().lower() == "trial" else _words(str(cell))
     return next((x for x in reversed(_SPELLINGS) if set(words) & set(_SPELLINGS[x])), None)
+
+
+def is_bare_name(cell: Any) -> bool:
+    """Whether a cell is a split's name, and nothing more."""
+    return isinstance(cell, str) and any(cell.strip().lower() in x for x in _SPELLINGS.values())
 
 
 def in_column(column: str, cells: Iterable[tuple[str, Any]]) -> set[Name]:

@@ -184,10 +184,14 @@ def row_splits(source: Source, known: Sequence[str]) -> set[splits.Name]:
 
 def _split_column(source: Source, known: Sequence[str], first: Row) -> tuple[str, set[splits.Name]]:
     others = {first.find([name]) for name in known}  # A class may be called "train" too.
-    for column in (first.find([name]) for name in splits.COLUMNS):
-        if column and column not in others:
+    named = [first.find([name]) for name in splits.COLUMNS]
+    likely = [key for key, cell in first.fields.items() if splits.is_bare_name(cell)]
+    for column in dict.fromkeys(key for key in named + likely if key and key not in others):
+        # A column with another name, or with none, must hold nothing but splits.
+        with contextlib.nullcontext() if column in named else contextlib.suppress(InputError):
             rows = _every_row(source, known) or ()
-            if held := splits.in_column(column, ((x.where, x.fields.get(column)) for x in rows)):
+            held = splits.in_column(column, ((x.where, x.fields.get(column)) for x in rows))
+            if held and (column in named or "train" in held):
                 return column, held
     return "", set()
 

@@ -64,7 +64,7 @@ def test_every_task_shows_its_labels_alike(tmp_path, capfd, task, rows):
     assert "No training example has the dev labels 'new'" in said
 
 
-@pytest.mark.parametrize("other", ["FUN FAIR", "fun  fair", "ｆｕｎ fair", "fun fair."])
+@pytest.mark.parametrize("other", ["FUN FAIR", "fun  fair", "ｆｕｎ fair.", "fun fair\u200b"])
 @pytest.mark.parametrize(
     ("task", "row"),
     [

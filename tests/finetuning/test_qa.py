@@ -192,3 +192,11 @@ def test_cmrc_rules_equal_a_plain_reference():
         shared = max(len(r) for r in runs if any(b[k : k + len(r)] == r for k in range(len(b) + 1)))
         f1 = 2 * shared / (len(a) + len(b)) if shared else 0
         assert rules.cmrc(ours, gold) == (clean(ours) == clean(gold), f1), (ours, gold)
+
+
+def test_many_answers_that_fit_in_no_window_are_refused(tmp_path):
+    rows = [{"question": "who", "context": "cat " * 40, "answer": "cat " * 30}] * 5
+    examples = read(tmp_path, "qa", "a.jsonl", rows, "train")
+    with pytest.raises(InputError, match="5 of 5 answers fit in no window.*larger data.seq_len"):
+        task_for("qa", examples, seq_len=16).training_features(examples)
+    assert len(task_for("qa", examples, seq_len=64).training_features(examples)) == 5

@@ -67,6 +67,16 @@ def test_a_split_column_gives_each_key_its_rows(tmp_path, task, name):
         assert len(words(task, file, "predict")) == 5
 
 
+def test_a_column_of_nothing_but_splits_needs_no_usual_name(tmp_path):
+    file = table(tmp_path, ["train", "dev", "test"], column="stage")
+    assert by_key("classify", file) == [["w0"], ["w1"], ["w2"]] and origins(file)[1].is_own
+    file = table(tmp_path, ["train", "bus", "test"], column="topic")
+    assert len(words("classify", file, "train")) == 3
+    (tmp_path / "a.tsv").write_text("train\tw0\ta\ndev\tw1\ta\n")
+    numbered = {"text_column": "2", "label_column": "3"}
+    assert words("classify", str(tmp_path / "a.tsv"), "train", **numbered) == ["w0"]
+
+
 def test_a_table_of_words_has_a_split_column_too(tmp_path):
     rows = ["1,Ann,B-PER,train", "1,ran,O,train", "2,Bo,B-PER,dev", "3,Cy,B-PER,test"]
     (tmp_path / "a.csv").write_text("\n".join(["sentence_id,word,tag,split", *rows]))

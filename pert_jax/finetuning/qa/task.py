@@ -164,14 +164,16 @@ class Answering(Task):
         features = [feature for feature in self.features(examples) if feature.targets.any()]
         whole = {feature.example for feature in features if not feature.targets[0, 0]}
         lost = {n for n, example in enumerate(examples) if example.span and n not in whole}
-        prefix = self.key_prefix
-        # Training on them would teach that the context holds no answer.
-        Limit(len(examples), self.options.max_unusable_rate, "train", prefix).check(
-            Tally(len(lost), f"question {examples[min(lost)].id}" if lost else ""),
-            "answers fit in no window",
-            "left out of training",
-            f"Raise {prefix}data.seq_len, lower {prefix}data.stride",
-        )
+        if lost:  # Training on them would teach that the context holds no answer.
+            prefix, first = self.key_prefix, f"question {examples[min(lost)].id}"
+            fix = f"A larger {prefix}data.seq_len or a smaller {prefix}data.stride keeps more"
+            Limit(len(examples), self.options.max_unusable_rate, "train", prefix).check(
+                Tally(len(lost), first),
+                "answers fit in no window",
+                "left out of training",
+                f"{fix}. Set one",
+            )
+            say(f"{fix}.")
         return [feature for feature in features if feature.example not in lost]
 
     def _answer(self, example: Question, group: list[tuple[Window, np.ndarray]]) -> Prediction:
