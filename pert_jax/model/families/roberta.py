@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -16,6 +18,19 @@ from pert_jax.model.family import SEQUENCES, HeadLayout
 @dataclasses.dataclass(frozen=True)
 class RobertaArchitecture(Architecture):
     pad_id: int = 1  # Positions count from the next number, so 514 rows serve 512 tokens.
+
+
+class RobertaEncoder(BertEncoder):
+    config: RobertaArchitecture
+
+    def embed(self, ids_bn: jax.Array, types_bn: jax.Array, positions_bn: jax.Array) -> jax.Array:
+        """As in transformers, the padding id has a row of its own and takes up no position."""
+        is_pad_bn = ids_bn == self.config.pad_id
+        earlier_bn = jnp.cumsum(is_pad_bn, 1) - is_pad_bn
+        # In a packed sequence, each text counts only its own.
+        starts_text_bn = jnp.diff(positions_bn, prepend=positions_bn[:, :1]) != 1
+        earlier_bn -= jax.lax.cummax(jnp.where(starts_text_bn, earlier_bn, 0), 1)
+        return super().embed(ids_bn, types_bn, jnp.where(is_pad_bn, -1, positions_bn - earlier_bn))
 
 
 class Roberta(Bert):
@@ -44,7 +59,8 @@ class Roberta(Bert):
     }
 
     def encoder(self, dtype: DTypeLike, remat: bool, rngs: nnx.Rngs) -> Encoder:
-        return BertEncoder(self.config, dtype, remat, rngs, first_position=self.config.pad_id + 1)
+        first_position = self.config.pad_id + 1
+        return RobertaEncoder(self.config, dtype, remat, rngs, first_position)
 
     def padded_by(self, pad_id: int) -> Architecture:
         return dataclasses.replace(self.config, pad_id=pad_id)
