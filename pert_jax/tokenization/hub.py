@@ -1,42 +1,130 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import contextlib
+import pathlib
+
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id
 
-from pert_jax.errors import InputError
+from pert_jax.errors import InputError, Interrupted, PertError
 from pert_jax.runtime import storage
+
+_LOGIN = "run `hf auth login`, or set HF_TOKEN"
+_REFUSED = (400, 401, 403, 404)  # Asking again gets the same answer.
 
 
 class ModelFiles:
-    """The files of `name`: a folder if one exists, else a hub model, fetched on demand."""
+    """The files of `name`: a folder if one exists, else a hub model, fetched on demand.
+
+    `NAME@REVISION` is a branch, a tag or a commit of a hub model.
+    """
 
     def __init__(self, name: storage.PathLike) -> None:
         self.name = str(name)
         folder = storage.path(name)
         self.folder = folder if folder.exists() else None
-        if self.folder is None and not _could_be_hub_name(self.name):
+        self._repository, self._revision = _parts(self.name)
+        if self.folder is None and not _could_be_hub_name(self._repository):
             raise InputError(f"{name} does not exist. Check the path.")
         if self.folder is not None and not folder.is_dir():
             raise InputError(f"{name} is a file. Name the folder that holds the model.")
 
+    @property
+    def commit(self) -> str:
+        """Of a hub model whose config has been fetched. A folder has none."""
+        snapshot = None if self.folder else _snapshot(self.name)
+        return snapshot.name if snapshot else ""
+
     def find(self, filename: str) -> storage.Path | None:
+        """None only if the model is known to lack the file, since most files are optional."""
         if self.folder is not None:
             return self.folder / filename if (self.folder / filename).exists() else None
         try:
-            return storage.path(huggingface_hub.hf_hub_download(self.name, filename))
-        except hub_errors.RemoteEntryNotFoundError:
-            return None
-        except (OSError, hub_errors.HfHubHTTPError) as error:
-            # Offline, a file that the model lacks looks the same as an unreachable hub.
-            if isinstance(huggingface_hub.try_to_load_from_cache(self.name, "config.json"), str):
-                cached = huggingface_hub.try_to_load_from_cache(self.name, filename)
-                if cached is not None or isinstance(error, hub_errors.LocalEntryNotFoundError):
-                    return None
-            raise InputError(
+            return storage.path(
+                huggingface_hub.hf_hub_download(self._repository, filename, revision=self._revision)
+            )
+        except hub_errors.LocalEntryNotFoundError as error:
+            cause = error.__cause__ or error
+        except hub_errors.HTTPError as error:
+            cause = error
+        # A mirror answers with a bare 404, which means the file only if it has the model.
+        is_bare_404 = type(cause) is hub_errors.HfHubHTTPError and _status(cause) == 404
+        if isinstance(cause, hub_errors.RemoteEntryNotFoundError) or (is_bare_404 and self.commit):
+            self._record_absence(filename)
+        elif not self._is_known_absent(filename):
+            raise self._failure(filename, cause)
+        return None
+
+    def _record_absence(self, filename: str) -> None:
+        """For when the hub cannot be reached. The library records it too, but not for a mirror."""
+        if snapshot := _snapshot(self.name):
+            mark = snapshot.parents[1] / ".no_exist" / snapshot.name / filename
+            with contextlib.suppress(OSError):  # A shared cache may be read-only.
+                mark.parent.mkdir(parents=True, exist_ok=True)
+                mark.touch()
+
+    def _is_known_absent(self, filename: str) -> bool:
+        """The hub said so earlier, of this file or in the listing that `hf download` keeps."""
+        where = {"repo_id": self._repository, "revision": self._revision}
+        if huggingface_hub.try_to_load_from_cache(filename=filename, **where) is not None:
+            return True
+        try:
+            return all(x.path != filename for x in huggingface_hub.get_cached_repo_tree(**where))
+        except hub_errors.CachedRepoTreeNotFoundError:
+            return False
+
+    def _failure(self, filename: str, error: BaseException) -> PertError:
+        status = _status(error)
+        if isinstance(error, hub_errors.GatedRepoError):
+            return InputError(
+                f"{self._repository} is gated. Accept its terms on its Hugging Face page, and "
+                f"then {_LOGIN}."
+            )
+        if isinstance(error, hub_errors.RevisionNotFoundError):
+            return InputError(
+                f"{self._repository} has no revision {self._revision!r}. Put one of its branches, "
+                "tags or commits after the @."
+            )
+        if status in _REFUSED:
+            return InputError(
                 f"{self.name} is not a path here, and the Hugging Face hub did not supply it "
-                f"({type(error).__name__}). Check the name and the connection, or name a folder."
-            ) from None
+                f"(HTTP {status}). Check the name. If the model is private, {_LOGIN}."
+            )
+        if isinstance(error, hub_errors.OfflineModeIsEnabled):
+            snapshot = _snapshot(self.name)
+            return InputError(
+                f"HF_HUB_OFFLINE is set, and the cache has no record of {filename} of {self.name}. "
+                "Run the command once without it, or name a folder"
+                + (f". If the cached model is whole, that is {snapshot}." if snapshot else ".")
+            )
+        return Interrupted(
+            f"{self.name} is not a path here, and the Hugging Face hub gave no answer for its "
+            f"{filename} ({f'HTTP {status}' if status else type(error).__name__}). Check the "
+            "connection, and run the same command again."
+        )
+
+
+def is_from_hub(name: str) -> bool:
+    """Whether this machine has fetched a model of that name. `runs/tiny` has the same form."""
+    is_possible = _could_be_hub_name(_parts(name)[0]) and not storage.path(name).exists()
+    return is_possible and _snapshot(name) is not None
+
+
+def _status(error: BaseException) -> int:
+    return error.response.status_code if isinstance(error, hub_errors.HfHubHTTPError) else 0
+
+
+def _parts(name: str) -> tuple[str, str]:
+    repository, _, revision = name.partition("@")
+    return repository, revision or "main"
+
+
+def _snapshot(name: str) -> pathlib.Path | None:
+    """The cache's folder for a hub model, which is named after its commit."""
+    repository, revision = _parts(name)
+    config = huggingface_hub.try_to_load_from_cache(repository, "config.json", revision=revision)
+    return pathlib.Path(config).parent if isinstance(config, str) else None
 
 
 def _could_be_hub_name(name: str) -> bool:
@@ -46,4 +134,4 @@ def _could_be_hub_name(name: str) -> bool:
         return False
     parent, _, _ = name.rpartition("/")
     in_local_folder = bool(parent) and storage.path(parent).exists()
-    return not in_local_folder and not name.endswith((".txt", ".model", ".json"))
+    return not in_local_folder and not name.endswith((".txt", ".model", ".json", ".onnx"))
