@@ -80,8 +80,8 @@ def train(texts: Sequence[str], vocab_size: int, lowercase: bool = False) -> Tok
     return tokenizer
 
 
-def convert(model: bytes, name: str) -> Tokenizer:
-    """Keeps every id. Special tokens that the model lacks are appended."""
+def parse(model: bytes, name: str) -> Any:
+    """Without the paths and the sample lines that the trainer stores, which exports would show."""
     proto = _PROTO()
     try:
         proto.ParseFromString(model)
@@ -91,6 +91,19 @@ def convert(model: bytes, name: str) -> Tokenizer:
         raise InputError(
             f"{name} is not a SentencePiece model. A WordPiece vocabulary's name must end in .txt."
         )
+    proto.trainer_spec.ClearField("input")
+    proto.trainer_spec.ClearField("model_prefix")
+    proto.trainer_spec.DiscardUnknownFields()  # The path of the seed pieces is among them.
+    for rules in (proto.normalizer_spec, proto.denormalizer_spec):
+        if rules.normalization_rule_tsv:
+            rules.ClearField("normalization_rule_tsv")
+    proto.ClearField("self_test_data")
+    return proto
+
+
+def convert(model: bytes, name: str) -> Tokenizer:
+    """Keeps every id. Special tokens that the model lacks are appended."""
+    proto = parse(model, name)
     spec = proto.trainer_spec
     if spec.treat_whitespace_as_suffix or not spec.split_by_whitespace:
         raise InputError(
@@ -107,7 +120,7 @@ def convert(model: bytes, name: str) -> Tokenizer:
         )
     pipeline.normalizer, pipeline.pre_tokenizer = _normalizer(proto), _pre_tokenizer(proto)
     pipeline.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace()])
-    return Tokenizer(pipeline, model)
+    return Tokenizer(pipeline, proto.SerializeToString())
 
 
 def _model(proto: Any, entries: list[str], name: str) -> models.Model:

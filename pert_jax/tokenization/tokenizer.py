@@ -142,6 +142,21 @@ class Tokenizer:
         return isinstance(self.pipeline.model, tokenizers.models.WordPiece)
 
     @property
+    def is_robertas(self) -> bool:
+        """Whether transformers' RobertaTokenizer, which keeps only pieces and merges, is alike."""
+        splitter, model = self.pipeline.pre_tokenizer, self.pipeline.model
+        return (
+            isinstance(splitter, tokenizers.pre_tokenizers.ByteLevel)
+            and splitter.use_regex
+            and isinstance(model, tokenizers.models.BPE)
+            and not (model.ignore_merges or model.continuing_subword_prefix)
+            and not model.end_of_word_suffix
+            and self.pipeline.normalizer is None
+            and (self.frame.separators, self.frame.second_type) == (2, 0)
+            and self.mask_id is not None
+        )
+
+    @property
     def kind(self) -> str:
         if self.is_byte_level:
             return "byte-level BPE"
@@ -204,6 +219,10 @@ class Tokenizer:
             count = max(self.pipeline.get_vocab(with_added_tokens=False).values()) + 1
             entries = self.entries if len(self.entries) == count else self.pieces(range(count))
             storage.write_text(folder / "vocab.txt", "".join(f"{entry}\n" for entry in entries))
+        elif self.is_robertas:  # The general class would ignore a caller's `add_prefix_space`.
+            config["tokenizer_class"] = "RobertaTokenizer"
+            config["add_prefix_space"] = self.pipeline.pre_tokenizer.add_prefix_space
+            config |= {"bos_token": self.names["cls"], "eos_token": self.names["sep"]}
         if self._sentencepiece_model:
             storage.write_bytes(folder / SENTENCEPIECE_FILE, self._sentencepiece_model)
         storage.write_json(folder / "tokenizer_config.json", config)

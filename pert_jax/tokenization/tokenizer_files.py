@@ -1,6 +1,8 @@
 """Loads a tokenizer from any of the forms that users have one in."""
 
+import math
 import re
+import string
 from typing import Any
 
 import tokenizers
@@ -56,6 +58,29 @@ def with_lowercase(tokenizer: Tokenizer, lowercase: bool | None) -> Tokenizer:
     return Tokenizer(pipeline, entries=tokenizer.entries, names=tokenizer.names)
 
 
+def for_training(tokenizer: Tokenizer, lowercase: bool | None) -> Tokenizer:
+    """Unless the user chose, a vocabulary that has small letters and no capitals is lower-cased.
+
+    bert-base-chinese is published as cased, so that every word with a capital is [UNK].
+    """
+    is_bert = isinstance(tokenizer.pipeline.normalizer, tokenizers.normalizers.BertNormalizer)
+    if lowercase is None and tokenizer.is_wordpiece and is_bert:
+        small, capitals = (
+            sum(tokenizer.pipeline.token_to_id(letter) is not None for letter in letters)
+            for letters in (string.ascii_lowercase, string.ascii_uppercase)
+        )
+        lowercase = True if capitals < small / 2 else None
+    return with_lowercase(tokenizer, lowercase)
+
+
+def published_length(files: ModelFiles) -> int | None:
+    """Where transformers cuts this model's inputs, if its tokenizer says."""
+    file = files.find(_CONFIG_FILE)
+    config = storage.read_json(file) if file else {}
+    length = config.get("model_max_length", config.get("max_len"))
+    return int(length) if isinstance(length, int | float) and 0 < length < math.inf else None
+
+
 def _from_model_files(files: ModelFiles) -> Tokenizer:
     files.find("config.json")  # Tells an unknown hub name from a model that lacks a file.
     config_file = files.find(_CONFIG_FILE)
@@ -87,9 +112,11 @@ def _from_model_files(files: ModelFiles) -> Tokenizer:
     is_bytes = isinstance(pipeline.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel)
     if is_bytes and "add_prefix_space" in config:
         pipeline.pre_tokenizer.add_prefix_space = bool(config["add_prefix_space"])
-    original = files.find(SENTENCEPIECE_FILE) if files.folder else None
+    original = b""
+    if files.folder and (file := files.find(SENTENCEPIECE_FILE)):
+        original = sentencepiece_model.parse(file.read_bytes(), str(file)).SerializeToString()
     entries = _entries(vocabulary) if vocabulary else ()
-    return Tokenizer(pipeline, original.read_bytes() if original else b"", entries, _names(config))
+    return Tokenizer(pipeline, original, entries, _names(config))
 
 
 def _unknown_class(files: ModelFiles, kind: str | None) -> InputError:

@@ -2,6 +2,7 @@
 
 import io
 import random
+import string
 import unicodedata
 from pydoc_data.topics import topics
 
@@ -17,7 +18,7 @@ from pert_jax.runtime import storage
 from pert_jax.tokenization import boundaries, sentencepiece_model
 from pert_jax.tokenization.boundaries import CodedText
 from pert_jax.tokenization.bulk_encoder import BulkEncoder
-from pert_jax.tokenization.tokenizer_files import load_tokenizer
+from pert_jax.tokenization.tokenizer_files import for_training, load_tokenizer
 
 AWKWARD = [
     *("3.0,", "ｽﾅｯﾌﾟ　SC-40", "café", unicodedata.normalize("NFD", "café"), "𠮷", "🙂 👩‍👩‍👧"),
@@ -97,8 +98,26 @@ def test_a_published_casing_is_followed_and_can_be_overridden(hub_model):
     published, lowered = load_tokenizer(name), load_tokenizer(name, lowercase=True)
     assert published.pieces(published.encode("Hello")) == ["[CLS]", "[UNK]", "[SEP]"]
     assert lowered.pieces(lowered.encode("Hello")) == ["[CLS]", "hello", "[SEP]"]
+    assert for_training(published, None).fingerprint == lowered.fingerprint
     lines = AWKWARD + generated_lines()
     assert_agrees_with_transformers(published, AutoTokenizer.from_pretrained(name), lines)
+
+
+@pytest.mark.parametrize("has_capitals", [False, True])
+def test_training_lower_cases_a_vocabulary_that_cannot_spell_capitals(tmp_path, has_capitals):
+    file = write_vocabulary(tmp_path / "vocab.txt")
+    with open(file, "a", encoding="utf-8") as entries:
+        entries.writelines(f"{x}\n" for x in (string.ascii_uppercase if has_capitals else "Q"))
+    (tmp_path / "tokenizer_config.json").write_text('{"do_lower_case": false}')
+    published = load_tokenizer(tmp_path)
+    trained = for_training(published, None)
+    assert trained.lowercases != has_capitals and trained.unk_id not in trained.encode("The Cat")
+    assert exported(trained, tmp_path / "out")("The Cat").input_ids == trained.encode("The Cat")
+    assert not published.lowercases and not for_training(published, False).lowercases
+
+
+def test_training_leaves_other_kinds_of_tokenizer_alone(trained):
+    assert for_training(trained, None) is trained
 
 
 def test_a_vocabulary_is_split_on_line_feeds_only(tmp_path):
