@@ -2,6 +2,7 @@
 
   pert-jax evaluate runs/base new-text.txt --step=5000
   pert-jax evaluate runs/ner test.conll
+  pert-jax evaluate my-tagger/onnx/model_quantized.onnx test.conll
 
 The model's own settings apply, and --config.KEY=VALUE overrides one. A pretrained model is scored
 by its objective on up to 10,000 sequences (eval_rows), whose corruption is always the same.
@@ -22,9 +23,11 @@ from pert_jax.settings.pretraining import PretrainSettings
 def main(argv: Sequence[str]) -> None:
     allocator.tune_for_cpu()
     parser = command.Parser("evaluate", __doc__)
-    parser.add_argument("model", metavar="MODEL", help="a run, an export, or a Hugging Face model")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a run, an export or its ONNX file, or a Hugging Face model"
+    )
     parser.add_argument("file", metavar="FILE", help="a corpus, or a task file with labels")
-    parser.add_argument("--step", type=command.positive, help="of a run (default: latest or best)")
+    parser.add_argument("--step", type=int, help="of a run (default: latest or best)")
     parser.add_argument("--dtype", choices=DTYPES, default="float32", help="what it computes in")
     parser.add_argument("--config", help="brings the code of an objective or a task of your own")
     arguments, overrides = parser.parse_with_overrides(argv)
@@ -32,11 +35,9 @@ def main(argv: Sequence[str]) -> None:
     say(f"Opening {arguments.model}.")
 
     from pert_jax.pretraining.scoring import scores_on
-    from pert_jax.saved.opening import open_model
+    from pert_jax.saved.opening import open_to_run
 
-    model = open_model(arguments.model, arguments.step, with_mlm_head=True).computing_in(
-        arguments.dtype
-    )
+    model = open_to_run(arguments.model, arguments.step, arguments.dtype)
     scores = scores_on(model, arguments.file, overrides, plugins_in(arguments.config))
     print(json.dumps(scores, ensure_ascii=False))
 

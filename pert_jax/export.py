@@ -16,7 +16,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("out", metavar="OUT", help="the folder to write")
     parser.add_argument(
         "--step",
-        type=command.positive,
+        type=int,
         help="of a run (default: its latest, or a fine-tuning's best)",
     )
     parser.add_argument(

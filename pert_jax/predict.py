@@ -33,7 +33,9 @@ _PARSERS: dict[type, Any] = {type(None): _truth, int: command.positive, float: f
 
 def main(argv: Sequence[str]) -> None:
     parser = command.Parser("predict", __doc__)
-    parser.add_argument("model", metavar="MODEL", help="a run, an export, or a Hugging Face model")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a run, an export or its ONNX file, or a Hugging Face model"
+    )
     parser.add_argument(
         "file",
         metavar="FILE",
@@ -64,9 +66,9 @@ def main(argv: Sequence[str]) -> None:
     from pert_jax.finetuning.analysis import traced
     from pert_jax.finetuning.prediction_files import as_array, as_lines
     from pert_jax.pretraining.ordering import predictor_of
-    from pert_jax.saved.opening import open_model
+    from pert_jax.saved.opening import open_to_run
 
-    model = open_model(arguments.model, with_mlm_head=True).computing_in(arguments.dtype)
+    model = open_to_run(arguments.model, None, arguments.dtype)
     predictor = predictor_of(model, given, plugins_in(arguments.config))
     examples = predictor.read(arguments.file or "-")
     lines = traced(predictor.task, examples, predictor.stream(examples))

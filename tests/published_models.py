@@ -90,6 +90,15 @@ def publish(folder, family, head="ForMaskedLM", **options):
     return folder
 
 
+def add_pooling(folder):
+    """Makes an encoder a sentence-transformers model."""
+    modules = [{"path": "", "type": "Transformer"}, {"path": "pool", "type": "Pooling"}]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "pool").mkdir()
+    (folder / "pool/config.json").write_text('{"pooling_mode": "mean"}')
+    return folder
+
+
 def edit_config(folder, **changes):
     """A value of None removes its key."""
     config = json.loads((folder / "config.json").read_text()) | changes

@@ -19,6 +19,7 @@ from pert_jax.model.model import Model
 from pert_jax.runtime.console import say, with_progress
 from pert_jax.runtime.spool import CHUNK_SIZE, chunked
 from pert_jax.saved.model import EMBEDDING_TASK, SavedModel
+from pert_jax.saved.onnx_running import LOGITS
 from pert_jax.settings import keys
 from pert_jax.settings.finetuning import FinetuneSettings, TaskOptions
 from pert_jax.training.inference import Runner
@@ -52,9 +53,10 @@ class Predictor:
         self._options = checked_options(spec.options, options or {})
         task = _task_of_model(model, plugins)
         self.task = task.bind(model.tokenizer, spec.seq_len, spec.labels, self._options)
-        self.runner = Runner(
-            model.structure(self.task.heads), model.params, self.task.inference_logits
-        )
+        # The ONNX file of a model with a standard head has that head in it.
+        has_logits = model.graph and spec.transformers_class in LOGITS
+        logits = Model.encode if has_logits else self.task.inference_logits
+        self.runner = Runner(model.structure(self.task.heads), model.params, logits)
 
     def with_options(self, changes: Mapping[str, Any]) -> "Predictor":
         """For options that the compiled model does not read."""

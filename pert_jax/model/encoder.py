@@ -1,5 +1,6 @@
 """What every family's encoder does alike. Shapes: b batch, n tokens, d hidden."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,8 +8,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
+from pert_jax.errors import InputError
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.dropout import NO_DROPOUT, Dropout
+
+# An exported model: from [b, n] ids, segment ids and token types to its [b, n, ...] outputs
+Graph = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 class Encoder(nnx.Module):
@@ -18,6 +23,7 @@ class Encoder(nnx.Module):
     remat: bool
     token_table: nnx.Embed
     layers: nnx.Dict  # By number. Each takes x_bnd, segment_ids, position_ids and a dropout.
+    graph: Graph | None = None  # If it is set, it answers in place of the weights.
 
     def __call__(
         self,
@@ -36,6 +42,8 @@ class Encoder(nnx.Module):
         self.config.check_length(ids.shape[1])
         segments = jnp.ones_like(ids) if segment_ids is None else jnp.asarray(segment_ids, int)
         types = jnp.zeros_like(ids) if type_ids is None else jnp.asarray(type_ids)
+        if self.graph:
+            return self.graph(ids, segments, types)
         positions = jnp.arange(ids.shape[1]) if position_ids is None else jnp.asarray(position_ids)
         positions = jnp.broadcast_to(positions, ids.shape)
 
@@ -47,6 +55,10 @@ class Encoder(nnx.Module):
 
         `inputs` are the four arrays of a call.
         """
+        if self.graph:
+            raise InputError(
+                "An ONNX file does not show its inner layers. Name its export's folder."
+            )
         last, (_, segments, _, positions) = self.config.layers - 1, inputs
         layer, below_bnd = self.layers[str(last)], self._through(last, *inputs, dropout=dropout)
         hidden_bnd = self.finish(layer(below_bnd, segments, positions, dropout.fork(last + 1)))

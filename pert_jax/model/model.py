@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from pert_jax.errors import InputError
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.dropout import NO_DROPOUT, Dropout
-from pert_jax.model.encoder import Encoder
+from pert_jax.model.encoder import Encoder, Graph
 from pert_jax.model.families import family_of
 
 Params = dict[str, Any]  # Nested dicts of arrays, under "encoder" and each head's name
@@ -60,12 +60,13 @@ class ModelDef:
         make_heads: MakeHeads = no_heads,
         dtype: DTypeLike = jnp.float32,
         remat: bool = False,
+        graph: Graph | None = None,
     ) -> None:
         def build() -> Model:
             rngs = nnx.Rngs(0)
             return Model(self.family.encoder(dtype, remat, rngs), make_heads(config, dtype, rngs))
 
-        self.config, self.family = config, family_of(config)
+        self.config, self.family, self._graph = config, family_of(config), graph
         self.abstract = nnx.eval_shape(build)
         self._structure, state = nnx.split(self.abstract)
         params, others = nnx.split_state(state, nnx.Param, ...)
@@ -88,4 +89,6 @@ class ModelDef:
     def bind(self, params: Params) -> Model:
         stored = traverse_util.flatten_dict(params)
         weights = {path: stored[name] for path, name in self._stored_paths.items()}
-        return nnx.merge(self._structure, traverse_util.unflatten_dict(weights))
+        model = nnx.merge(self._structure, traverse_util.unflatten_dict(weights))
+        model.encoder.graph = self._graph
+        return model

@@ -14,15 +14,17 @@ from pert_jax.finetuning.predicting import Predictor
 from pert_jax.model.dropout import NO_DROPOUT
 from pert_jax.model.family import ENCODER, MASKED_LM
 from pert_jax.model.model import shapes_of
+from pert_jax.pretraining.mac import Mac
 from pert_jax.pretraining.setup import PretrainingSetup
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import say, with_progress
 from pert_jax.runtime.spool import Spool
 from pert_jax.saved.model import SavedModel
+from pert_jax.saved.privacy import WITHHELD
 from pert_jax.settings import keys
 from pert_jax.settings.finetuning import FinetuneSettings, TaskOptions
 from pert_jax.settings.overrides import override, parse_flags
-from pert_jax.settings.pretraining import PretrainSettings
+from pert_jax.settings.pretraining import MacSettings, PretrainSettings
 from pert_jax.training import metrics
 from pert_jax.training.criterion import frozen_weights_of
 from pert_jax.training.inference import Runner
@@ -47,11 +49,33 @@ def scores_on(
             settings, {"data": data, "stages": "", "eval_rows": _MOST_SEQUENCES}
         )
         objective = keys.with_code(settings.objective, plugins)
-        settings = override(dataclasses.replace(settings, objective=objective), overrides)
+        settings = dataclasses.replace(settings, objective=objective)
+        settings = override(_without_withheld(settings, model, overrides), overrides)
         return _objective_scores(model, source, PretrainingSetup(settings))
     if kind == ENCODER and not model.spec.task and not model.history.keys() & _UNSUPPORTED:
         raise InputError(f"{model.name} has no head, so it has no scores. Train or fine-tune it.")
     return _task_scores(model, source, overrides, plugins)
+
+
+def _without_withheld(
+    settings: PretrainSettings, model: SavedModel, overrides: Sequence[str]
+) -> PretrainSettings:
+    """An export keeps only the last part of a path, which must not be opened as if it were one."""
+    withheld, given = set(model.history.get(WITHHELD, ())), parse_flags(settings, overrides).keys()
+    if "teacher" in withheld - given:
+        raise InputError(
+            f"{model.name} is scored against its teacher, {settings.teacher}, and an export does "
+            "not say where that is. Add --config.teacher=MODEL."
+        )
+    mac = settings.mac
+    source = "mac.synonyms" if mac.synonyms else "mac.embeddings" if mac.embeddings else "init_from"
+    if settings.objective != Mac.name or source not in withheld:
+        return settings
+    if given & {"mac.synonyms", "mac.embeddings"}:
+        return dataclasses.replace(settings, mac=MacSettings())
+    flag = "synonyms=FILE" if mac.synonyms else "embeddings=MODEL"
+    say(f"Similar words come from the model itself. For its run's, add --config.mac.{flag}.")
+    return dataclasses.replace(settings, mac=MacSettings(embeddings=model.name))
 
 
 def _objective_scores(model: SavedModel, source: str, setup: PretrainingSetup) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """Writes an export aside, reads it back, and only then puts it in place."""
 
+import dataclasses
 import os
 
 import numpy as np
@@ -7,16 +8,18 @@ import numpy as np
 from pert_jax.errors import InputError, PertError
 from pert_jax.runtime import folders, storage
 from pert_jax.runtime.console import say
-from pert_jax.runtime.run_layout import CONFIG_FILE
 from pert_jax.saved import (
     onnx_format,
     orbax_format,
+    ownership,
     replacing,
     transformers_format,
     transformers_names,
 )
 from pert_jax.saved.model import SavedModel
+from pert_jax.saved.model_card import model_card
 from pert_jax.saved.opening import open_model
+from pert_jax.saved.privacy import WITHHELD, without_paths
 
 _WRITERS = {
     "hf": transformers_format.write,
@@ -40,8 +43,12 @@ def export(
     replacing.recover(out)
     _check_target(out, overwrite)
     model = open_model(name, step, with_mlm_head=True)
-    if part := model.history.get("unsupported_module"):
-        say(f"Warning: {name} has {part}, which pert_jax lacks. Only its encoder is exported.")
+    if part := model.history.get("unsupported_module") or model.history.get("unsupported_head"):
+        raise InputError(
+            f"{name} has {part}, which pert_jax lacks, so its export would give other answers. "
+            "Use it as it is, or save its encoder alone with transformers' AutoModel."
+        )
+    model = without_paths(_with_score_kind(model))
     tensors = _tensors(model)
     if bad := [key for key, tensor in tensors.items() if not np.isfinite(tensor).all()]:
         raise InputError(f"{name} has non-finite weights, in {bad[0]}. Export an earlier --step.")
@@ -51,11 +58,25 @@ def export(
         draft.mkdir()
         _WRITERS[export_format](model, draft)
         _check_copy(model, tensors, open_model(str(draft)))
-        if export_format == "onnx":
-            onnx_format.add(model, draft, int8)
+        checks = onnx_format.add(model, draft, int8) if export_format == "onnx" else []
+        if export_format != "orbax":
+            card = model_card(model, folders.file_names(draft), checks)
+            storage.write_text(draft / ownership.CARD_FILE, card)
+        ownership.record_files(draft)
+        ownership.check_room(draft, out)
         replacing.put_in_place(draft, out)
     which = f"step {model.history['step']:,} of " if "step" in model.history else ""
     say(f"Exported {which}{name} to {out}.")
+    if problem := model.history.get("problem"):
+        say(f"Warning: this model's run failed. {problem}")
+
+
+def _with_score_kind(model: SavedModel) -> SavedModel:
+    """An earlier release did not record it, and without their paths two files may look alike."""
+    data = model.history.get("settings", {}).get("data", {})
+    if WITHHELD in model.history or not data.get("train") or data["train"] != data["eval"]:
+        return model
+    return dataclasses.replace(model, history=model.history | {"score_kind": "training"})
 
 
 def _tensors(model: SavedModel) -> dict[str, np.ndarray]:
@@ -66,8 +87,7 @@ def _tensors(model: SavedModel) -> dict[str, np.ndarray]:
 def _check_target(out: storage.Path, overwrite: bool) -> None:
     if not storage.visible_entries(out) and (storage.is_remote(out) or not _holds_anything(out)):
         return
-    config = storage.read_json(out / CONFIG_FILE) if (out / CONFIG_FILE).exists() else {}
-    if "pert_jax" not in config and config.get("format") != "orbax":
+    if not ownership.own_files(out):
         raise InputError(f"{out} holds files that are not an export. Name a new or empty folder.")
     if not overwrite:
         raise InputError(f"{out} already holds an export. Add --overwrite, or name another folder.")

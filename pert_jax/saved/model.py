@@ -8,6 +8,7 @@ import numpy as np
 
 from pert_jax.errors import InputError
 from pert_jax.model.architecture import Architecture
+from pert_jax.model.encoder import Graph
 from pert_jax.model.families import stored_architecture
 from pert_jax.model.family import ENCODER, MASKED_LM, SEQUENCES, SPANS, TOKENS
 from pert_jax.model.model import MakeHeads, ModelDef, Params, no_heads
@@ -16,6 +17,7 @@ from pert_jax.settings.common import DTYPES
 from pert_jax.tokenization.tokenizer import Tokenizer
 
 EXPORT_VERSION = 3
+MANIFEST_KEY = "pert_jax"  # In transformers' config.json
 EMBEDDING_TASK = "embed"
 _FORMAT_1_CLASSES = {  # That format stored only the task.
     "mlm": MASKED_LM,
@@ -32,7 +34,7 @@ class ModelSpec:
 
     architecture: Architecture
     task: str  # The objective or task that trained the heads; empty if it is not known
-    seq_len: int  # The length that it was trained at
+    seq_len: int  # The length that it was trained at, or that its publisher cuts inputs to
     labels: tuple[str, ...] = ()
     options: dict[str, Any] = dataclasses.field(default_factory=dict)  # The task's
     transformers_class: str = ENCODER  # The kind of model, whatever its family
@@ -93,9 +95,10 @@ class SavedModel:
     params: Params  # NumPy arrays. A published model may lack the pooler.
     history: dict[str, Any]  # How it was made: "settings", "step" and "scores", or "source"
     dtype: str = "float32"  # What inference computes in
+    graph: Graph | None = None  # An ONNX file, which inference then runs in the encoder's place
 
     def structure(self, make_heads: MakeHeads = no_heads) -> ModelDef:
-        return ModelDef(self.spec.architecture, make_heads, jnp.dtype(self.dtype))
+        return ModelDef(self.spec.architecture, make_heads, jnp.dtype(self.dtype), graph=self.graph)
 
     def computing_in(self, dtype: str) -> "SavedModel":
         if dtype not in DTYPES:
@@ -112,9 +115,9 @@ class SavedModel:
         return self.spec.task == EMBEDDING_TASK and bool(self.spec.options.get("pooling"))
 
     def save_tokenizer(self, folder: storage.Path) -> None:
-        """It truncates where fine-tuning did, or else where the trained positions end."""
-        is_fine_tuned = "task" in self.history.get("settings", {})
-        length = self.spec.seq_len if is_fine_tuned or self.is_embedder else self.trained_positions
+        """It cuts where fine-tuning or the publisher did, or where the trained positions end."""
+        is_pretrained = "objective" in self.history.get("settings", {})
+        length = self.trained_positions if is_pretrained else self.spec.seq_len
         self.tokenizer.save(folder, length, self.spec.architecture.type_vocab_size > 1)
 
     def manifest(self, export_format: str) -> dict[str, Any]:

@@ -4,79 +4,106 @@ PyTorch's exporter traces transformers' own class, so the graph is the one that 
 """
 
 import contextlib
-import importlib.util
 import io
 import logging
+import shutil
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from pert_jax.errors import InputError, PertError
-from pert_jax.model.family import ENCODER, SEQUENCES, SPANS, TOKENS
+from pert_jax.errors import PertError
+from pert_jax.model.family import SEQUENCES, SPANS
 from pert_jax.model.heads import LinearHead
 from pert_jax.model.model import Batch, Model
-from pert_jax.runtime import storage
+from pert_jax.runtime import folders, storage
 from pert_jax.runtime.console import say
+from pert_jax.saved import quantizing
 from pert_jax.saved.model import SavedModel
+from pert_jax.saved.onnx_running import (
+    HIDDEN_STATES,
+    LOGITS,
+    Inputs,
+    OnnxGraph,
+    inputs_of,
+    output_names,
+    require,
+)
+from pert_jax.saved.sample_text import sample_inputs
 from pert_jax.training.inference import Runner
 
-_NEEDED = ("onnx", "onnxruntime", "onnxscript", "torch", "transformers")
-_OUTPUTS = {SEQUENCES: ["logits"], TOKENS: ["logits"], SPANS: ["start_logits", "end_logits"]}
+FLOAT_FILE, INT8_FILE = "onnx/model.onnx", "onnx/model_quantized.onnx"
 _TOLERANCE = 1e-3  # Of the largest output. Rounding gives about 1e-6.
-_LARGEST_FILE = 2**31 - 2**26  # Protobuf's limit. Beyond it, the weights get a file of their own.
+_LARGEST_FILE = 3 << 29  # Well inside Protobuf's 2 GiB. Beyond it, the weights get their own file.
 
 
 def check_installed() -> None:
-    if missing := [name for name in _NEEDED if not importlib.util.find_spec(name)]:
-        raise InputError(f"ONNX needs {', '.join(missing)}. Run `pip install 'pert-jax[onnx]'`.")
+    require("onnx", "onnxruntime", "onnxscript", "torch", "transformers")
 
 
-def add(model: SavedModel, folder: storage.Path, int8: bool) -> None:
-    """A model with no task head gives its hidden states."""
-    kind = model.spec.transformers_class if model.spec.transformers_class in _OUTPUTS else ENCODER
+def add(model: SavedModel, folder: storage.Path, int8: bool) -> list[str]:
+    """A model with no task head gives its hidden states. Returns what the checks found."""
     (folder / "onnx").mkdir()
-    files = [folder / "onnx/model.onnx", *[folder / "onnx/model_quantized.onnx"] * int8]
+    spec, texts = model.spec, sample_inputs(model)
     say("Tracing the model for ONNX.")
+    with folders.scratch(folder.parent) as scratch:
+        with _quietly():
+            _trace(model, folder, scratch / "traced.onnx")
+        _finish(model, scratch / "traced.onnx", folder / FLOAT_FILE)
+        inputs = _padded(model, texts[:5])  # Not the shape that was traced
+        expected, is_real = _jax_outputs(model, inputs), inputs["attention_mask"] > 0
+        found = OnnxGraph(folder / FLOAT_FILE, spec).run(inputs)
+        is_read = is_real[:, : found.shape[1]]
+        gap = abs(found - expected)[is_read].max() / abs(expected[is_read]).max()
+        findings = [f"{FLOAT_FILE} differs from the JAX model by {gap:.1e} of the largest output."]
+        say(findings[0])
+        if not gap < _TOLERANCE:
+            raise PertError("The ONNX graph gives other outputs, so the export was discarded.")
+        if int8:
+            say("Quantising it.")
+            alone = [_padded(model, [text]) for text in texts]
+            with _quietly():
+                result = quantizing.quantize(scratch / "traced.onnx", alone)
+            _finish(model, result.file, folder / INT8_FILE)
+            OnnxGraph(folder / INT8_FILE, spec)  # It runs the file as it was written.
+            findings.append(f"{INT8_FILE} {result}.")
+            say(findings[1])
+    return findings
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """These libraries report every step."""
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-        logging.disable(logging.WARNING)  # These libraries report every step.
+        logging.disable(logging.WARNING)
         try:
-            _trace(model, kind, folder, str(files[0]))
-            if int8:
-                _quantize(*map(str, files))
+            yield
         finally:
             logging.disable(logging.NOTSET)
-    inputs = _inputs(model, [min(23, model.spec.seq_len), 9, 3])  # Not the shape that was traced
-    expected = _jax_outputs(model, kind, inputs)
-    for file in files:
-        gap = abs(_onnx_outputs(str(file), kind, inputs) - expected).max() / abs(expected).max()
-        say(f"onnx/{file.name} differs from the JAX model by {gap:.1e} of the largest output.")
-        if file is files[0] and not gap < _TOLERANCE:
-            raise PertError("The ONNX graph gives other outputs, so the export was discarded.")
 
 
-def _inputs(model: SavedModel, lengths: list[int]) -> dict[str, np.ndarray]:
-    tokenizer, rng = model.tokenizer, np.random.default_rng(0)
-    mask = np.arange(max(lengths)) < np.array(lengths)[:, None]
-    words = tokenizer.encode(
-        "It is a warm and funny film, and we will see it again. 我喜欢这部电影。"
-    )
-    ids = np.where(mask, rng.choice(words[1:-1], mask.shape), tokenizer.pad_id)
-    ids[:, 0] = tokenizer.cls_id
-    inputs = {"input_ids": ids, "attention_mask": mask}
-    if model.spec.architecture.type_vocab_size > 1:
-        inputs["token_type_ids"] = mask & (np.arange(max(lengths)) > 4)
-    return {name: each.astype(np.int64) for name, each in inputs.items()}
+def _padded(model: SavedModel, texts: list[tuple[np.ndarray, np.ndarray]]) -> Inputs:
+    lengths = np.array([len(ids) for ids, _ in texts])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    ids, types = np.full(mask.shape, model.tokenizer.pad_id), np.zeros(mask.shape, int)
+    ids[mask], types[mask] = map(np.concatenate, zip(*texts, strict=True))
+    return inputs_of(model.spec, ids, mask, types)
 
 
-def _trace(model: SavedModel, kind: str, folder: storage.Path, file: str) -> None:
+def _trace(model: SavedModel, folder: storage.Path, file: storage.Path) -> None:
+    """The graph also gives the hidden states under a head, by which its int8 copy is judged."""
+    import onnx
     import torch
     import transformers
 
-    auto_class = getattr(transformers, "AutoModel" + "".join(kind.partition("For")[1:]))
+    kind = model.spec.transformers_class
+    head = "".join(kind.partition("For")[1:]) if kind in LOGITS else ""
+    auto_class = getattr(transformers, f"AutoModel{head}")
     theirs = auto_class.from_pretrained(str(folder), attn_implementation="eager").eval()
-    inputs = {name: torch.from_numpy(x) for name, x in _inputs(model, [12, 7]).items()}
-    outputs = _OUTPUTS.get(kind, ["last_hidden_state"])
+    texts = [model.tokenizer.frame(np.full(count, model.tokenizer.unk_id)) for count in (10, 5)]
+    inputs = {name: torch.from_numpy(x) for name, x in _padded(model, texts).items()}
+    logits = LOGITS.get(kind, [])
 
     class Outputs(torch.nn.Module):
         def __init__(self) -> None:
@@ -84,58 +111,65 @@ def _trace(model: SavedModel, kind: str, folder: storage.Path, file: str) -> Non
             self.model = theirs
 
         def forward(self, *values: Any) -> Any:
-            found = self.model(**dict(zip(inputs, values, strict=True)))
-            return tuple(found[name] for name in outputs)
+            encoded = []
+            with theirs.base_model.register_forward_hook(lambda *call: encoded.append(call[-1])):
+                found = self.model(**dict(zip(inputs, values, strict=True)))
+            return *(found[name] for name in logits), encoded[0][HIDDEN_STATES]
 
     axes = {0: "batch_size", 1: "sequence_length"}
-    torch.onnx.export(
+    proto = torch.onnx.export(
         Outputs().eval(),
         tuple(inputs.values()),
-        file,
         input_names=list(inputs),
-        output_names=outputs,
+        output_names=[*logits, HIDDEN_STATES],
         dynamic_shapes=((axes,) * len(inputs),),
-        external_data=4 * theirs.num_parameters() > _LARGEST_FILE,
         verbose=False,
-    )
+    ).model_proto
+    _clear_notes(proto)
+    # The quantiser transposes weights, and would trip on their old shapes.
+    del proto.graph.value_info[:]
+    onnx.save(proto, str(file), save_as_external_data=True, location=f"{file.name}.data")
 
 
-def _quantize(source: str, target: str) -> None:
-    """Weights become int8, and activations are quantised as they come."""
+def _clear_notes(message: Any) -> None:
+    """At any depth. The exporter's notes are stack traces, with this machine's paths in them."""
+    for field in message.DESCRIPTOR.fields:
+        if field.name in ("metadata_props", "doc_string"):
+            message.ClearField(field.name)
+        elif field.message_type and field.is_repeated:
+            for part in getattr(message, field.name):
+                _clear_notes(part)
+        elif field.message_type and message.HasField(field.name):
+            _clear_notes(getattr(message, field.name))
+
+
+def _finish(model: SavedModel, source: storage.Path, target: storage.Path) -> None:
+    """With only the usual outputs, and under the names that servers fetch."""
     import onnx
-    from onnxruntime import quantization
 
-    graph = onnx.load(source)
-    del graph.graph.value_info[
-        :
-    ]  # The quantiser transposes weights, and trips on their old shapes.
-    # Seven bits, because without VNNI a CPU's sums of eight-bit products can saturate.
-    quantization.quantize_dynamic(graph, target, per_channel=True, reduce_range=True)
-
-
-def _onnx_outputs(file: str, kind: str, inputs: dict[str, np.ndarray]) -> np.ndarray:
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
-    found = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"]).run(None, inputs)
-    values = np.stack(found, -1) if kind == SPANS else found[0]
-    return values if kind == SEQUENCES else values[inputs["attention_mask"] > 0]
+    proto = onnx.load(str(source))
+    del proto.graph.output[len(output_names(model.spec)) :]
+    is_large = source.with_name(f"{source.name}.data").stat().length > _LARGEST_FILE
+    onnx.save(proto, str(target), save_as_external_data=is_large, location=f"{target.name}_data")
+    if is_large:  # onnx lets only the owner read it.
+        shutil.copymode(target, f"{target}_data")
 
 
-def _jax_outputs(model: SavedModel, kind: str, inputs: dict[str, np.ndarray]) -> np.ndarray:
+def _jax_outputs(model: SavedModel, inputs: Inputs) -> np.ndarray:
+    kind = model.spec.transformers_class
+
     def forward(bound: Model, batch: Batch) -> Any:
         hidden_bnd = bound.encode(batch)
         if kind == SEQUENCES:
-            return bound.head(bound.encoder.pool(hidden_bnd, batch["segment_ids"]))[:, 0]
-        return hidden_bnd if kind == ENCODER else bound.head(hidden_bnd)
+            return bound.head(bound.encoder.pool(hidden_bnd, batch["segment_ids"]))[:, :1]
+        return bound.head(hidden_bnd) if kind in LOGITS else hidden_bnd
 
     count = 2 if kind == SPANS else len(model.spec.labels)
     structure = model.structure(
-        lambda size, _, rngs: {} if kind == ENCODER else {"head": LinearHead(size, count, rngs)}
+        lambda size, _, rngs: {"head": LinearHead(size, count, rngs)} if kind in LOGITS else {}
     )
     ids, mask = inputs["input_ids"], inputs["attention_mask"]
     batch = {"input_ids": ids, "segment_ids": mask, "position_ids": mask.cumsum(1) - 1}
     batch["type_ids"] = inputs.get("token_type_ids", 0 * ids)
     params = {name: model.params[name] for name in structure.shapes}
-    values = Runner(structure, params, forward)(batch)[: len(ids)]
-    return values if kind == SEQUENCES else values[mask > 0]
+    return Runner(structure, params, forward)(batch)[: len(ids)]

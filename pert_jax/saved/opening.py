@@ -5,7 +5,7 @@ import dataclasses
 from pert_jax.errors import InputError
 from pert_jax.runtime import storage
 from pert_jax.runtime.run_layout import CONFIG_FILE, is_run
-from pert_jax.saved import orbax_format, run_folder, transformers_format
+from pert_jax.saved import onnx_running, orbax_format, run_folder, transformers_format
 from pert_jax.saved.model import SavedModel
 from pert_jax.saved.replacing import INCOMING
 from pert_jax.tokenization.hub import ModelFiles
@@ -34,6 +34,25 @@ def open_model(name: str, step: int | None = None, with_mlm_head: bool = False) 
     if config.get("format") == "orbax":
         return orbax_format.read(config_file.parent)
     return transformers_format.read(files, config, with_mlm_head)
+
+
+def open_to_run(name: str, step: int | None, dtype: str) -> SavedModel:
+    """For `evaluate` and `predict`, which also take an ONNX file of an export."""
+    if not name.endswith(".onnx") or storage.path(name).is_dir():
+        return open_model(name, step, with_mlm_head=True).computing_in(dtype)
+    file = storage.path(name)
+    if not file.exists():
+        raise InputError(f"{name} does not exist. Check the path.")
+    if dtype != "float32":
+        raise InputError("An ONNX file computes in the types that it has. Leave --dtype out.")
+    homes = (x for x in (file.parent, file.parent.parent) if (x / CONFIG_FILE).exists())
+    if (home := next(homes, None)) is None:
+        raise InputError(
+            f"{name} has no {CONFIG_FILE} beside it or one folder up. Name the file inside its "
+            "export, which has the tokenizer and the labels."
+        )
+    model = open_model(str(home), step, with_mlm_head=True)
+    return dataclasses.replace(model, graph=onnx_running.OnnxGraph(file, model.spec))
 
 
 def _with_test_scores(model: SavedModel, files: ModelFiles, step: int | None) -> SavedModel:

@@ -14,6 +14,8 @@ def write(model: SavedModel, folder: storage.Path) -> None:
     # NumPy arrays carry no sharding, so any machine restores them without a target.
     with folders.plainly_named(folder) as plain, ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(plain / "params", model.params)
+    # Orbax writes the folder's path there, and only looks for the file.
+    (folder / "params/commit_success.txt").write_text("")
     model.save_tokenizer(folder / FOLDER)
     storage.write_json(folder / CONFIG_FILE, model.manifest("orbax"))
 

@@ -5,13 +5,10 @@ import shutil
 
 from pert_jax.runtime import folders, storage
 from pert_jax.runtime.run_layout import CONFIG_FILE
+from pert_jax.saved.ownership import own_files
+from pert_jax.saved.transformers_names import WEIGHTS_FILE
 
 INCOMING = ".incoming"  # In a bucket: the new export, until it has been copied over the old one
-_OURS = {  # What an export of either format may hold. Other files are the user's, and stay.
-    *("params", "tokenizer", "vocab.txt", "sentencepiece.model", CONFIG_FILE),
-    *("model.safetensors", "pointer_head.safetensors", "heads.safetensors"),
-    *("tokenizer.json", "tokenizer_config.json"),
-}
 
 
 def put_in_place(draft: storage.Path, out: storage.Path) -> None:
@@ -37,21 +34,26 @@ def recover(out: storage.Path) -> None:
 
 
 def _copy_incoming(out: storage.Path) -> None:
-    (out / CONFIG_FILE).unlink()  # Without it, nothing loads a mixture of the two.
-    for name in folders.file_names(out):
-        if name.split("/")[0] in _OURS:
-            (out / name).unlink()
+    # The weights go first, so that nothing loads the rest. The config lists it, and goes last.
+    for name in sorted(own_files(out), key=lambda x: (x == CONFIG_FILE, x != WEIGHTS_FILE)):
+        (out / name).unlink()
     folders.copy_to_bucket(out / INCOMING, out, last=CONFIG_FILE)
     (out / INCOMING / CONFIG_FILE).unlink()
 
 
 def _replace(draft: storage.Path, out: storage.Path) -> None:
-    written = _OURS | set(os.listdir(draft))
+    earlier = {str(out / name) for name in own_files(out)}
+
+    def is_earlier(path: str) -> bool:
+        """A folder is if it holds something, and nothing of the user's."""
+        inside = [] if os.path.islink(path) or not os.path.isdir(path) else os.listdir(path)
+        return all(is_earlier(f"{path}/{name}") for name in inside) if inside else path in earlier
+
     shutil.copytree(
         out,
         draft,
         symlinks=True,
-        ignore=lambda at, _: written if at == str(out) else (),
+        ignore=lambda at, names: [name for name in names if is_earlier(f"{at}/{name}")],
         dirs_exist_ok=True,
     )
     if folders.exchange(draft, out):

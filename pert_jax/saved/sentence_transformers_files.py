@@ -73,11 +73,7 @@ def with_pooling(model: SavedModel, files: ModelFiles) -> SavedModel:
         "query_prefix": prompts.get("query", ""),
         "document_prefix": prompts.get("document") or prompts.get("passage", ""),
     }
-    room = model.spec.architecture.max_positions
-    length = encoder.get("max_seq_length") or stored("tokenizer_config.json").get(
-        "model_max_length"
-    )
-    spec = dataclasses.replace(
-        model.spec, task=EMBEDDING_TASK, seq_len=min(length or room, room), options=options
-    )
+    length = encoder.get("max_seq_length") or model.spec.seq_len
+    length = min(length, model.spec.architecture.max_positions)
+    spec = dataclasses.replace(model.spec, task=EMBEDDING_TASK, seq_len=length, options=options)
     return dataclasses.replace(model, spec=spec)

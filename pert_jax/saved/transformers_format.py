@@ -17,13 +17,11 @@ from pert_jax.runtime.console import say
 from pert_jax.runtime.run_layout import CONFIG_FILE
 from pert_jax.saved import sentence_transformers_files
 from pert_jax.saved import transformers_names as names
-from pert_jax.saved.model import EXPORT_VERSION, ModelSpec, SavedModel
-from pert_jax.saved.model_card import model_card
+from pert_jax.saved.model import EXPORT_VERSION, MANIFEST_KEY, ModelSpec, SavedModel
 from pert_jax.saved.transformers_names import POINTER_FILE, WEIGHTS_FILE, Tensors
 from pert_jax.tokenization.hub import ModelFiles
-from pert_jax.tokenization.tokenizer_files import load_tokenizer
+from pert_jax.tokenization.tokenizer_files import load_tokenizer, published_length
 
-_OUR_KEY = "pert_jax"
 _HEAD_FILES = (POINTER_FILE, names.OWN_HEADS_FILE)
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16}
 
@@ -35,22 +33,23 @@ def write(model: SavedModel, folder: storage.Path) -> None:
     model.save_tokenizer(folder)
     if model.is_embedder:
         sentence_transformers_files.write(model, folder)
-    storage.write_text(folder / "README.md", model_card(model, files.keys()))
     manifest = model.manifest("hf") | {"head_files": sorted(files.keys() - {WEIGHTS_FILE})}
     tokenizer = model.tokenizer
     ids = {"pad": tokenizer.pad_id} | dict.fromkeys(("bos", "cls"), tokenizer.cls_id)
     ids |= dict.fromkeys(("eos", "sep"), tokenizer.sep_id)
     config = {f"{role}_token_id": each for role, each in ids.items()} | names.to_config(model.spec)
-    storage.write_json(folder / CONFIG_FILE, config | {_OUR_KEY: manifest})
+    storage.write_json(folder / CONFIG_FILE, config | {MANIFEST_KEY: manifest})
 
 
 def read(files: ModelFiles, config: dict[str, Any], with_mlm_head: bool) -> SavedModel:
-    spec, history = names.from_config(config, files.name), {"source": files.name}
+    spec = names.from_config(config, files.name)
+    history = {"source": files.name} | ({"commit": files.commit} if files.commit else {})
+    is_ours = False
     if head := names.unsupported_head(config, spec):
         history["unsupported_head"] = head
     tensors = {WEIGHTS_FILE: _read_weights(files)}
-    if _OUR_KEY in config:
-        manifest = storage.check_version(config[_OUR_KEY], EXPORT_VERSION, files.name)
+    if MANIFEST_KEY in config:
+        manifest = storage.check_version(config[MANIFEST_KEY], EXPORT_VERSION, files.name)
         ours = ModelSpec.from_json(manifest["spec"])
         listed = manifest.get("head_files", [POINTER_FILE] * (ours.task == "perlm"))  # Format 1
         found = {
@@ -59,10 +58,12 @@ def read(files: ModelFiles, config: dict[str, Any], with_mlm_head: bool) -> Save
         # transformers keeps our key when it fine-tunes and saves, and then it is out of date.
         as_written = names.from_config(names.to_config(ours), files.name)
         is_same_head = dataclasses.replace(as_written, architecture=spec.architecture) == spec
-        if is_same_head and len(found) == len(listed):
+        if is_ours := is_same_head and len(found) == len(listed):
             spec = dataclasses.replace(ours, architecture=spec.architecture)
             history = manifest["history"]
             tensors |= {name: _read_safetensors(file) for name, file in found.items()}
+    if not is_ours and (length := published_length(files)):
+        spec = dataclasses.replace(spec, seq_len=min(spec.seq_len, length))
     # Where classifiers start from a part of the masked-token head, fine-tuning needs it too.
     is_wanted = with_mlm_head or family_of(spec.architecture).head_layout.shares_transform
     is_bare = not spec.task and spec.transformers_class == ENCODER
@@ -75,7 +76,7 @@ def read(files: ModelFiles, config: dict[str, Any], with_mlm_head: bool) -> Save
     if any(needs_pooler or "pooler" not in name for name in imported.absent):
         spec = spec.without_heads()  # The head is not all there.
         imported = names.from_files({WEIGHTS_FILE: tensors[WEIGHTS_FILE]}, spec, files.name)
-    if imported.ignored or "source" in history:
+    if imported.ignored or not is_ours:
         lists = [("ignored", imported.ignored), ("new", imported.absent)]
         notes = "".join(f"; {title}: {', '.join(each)}" for title, each in lists if each)
         say(f"Loaded {len(imported.loaded)} tensors from {files.name}{notes}.")

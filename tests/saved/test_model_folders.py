@@ -108,3 +108,18 @@ def test_a_span_head_is_kept_when_unanswerable_questions_come_in(published, tmp_
         open_model(str(x)).params["head"]["classifier"] for x in (folder, tmp_path / "run")
     )
     assert np.array_equal(before["kernel"], after["kernel"])
+
+
+@pytest.mark.parametrize("part", ["the module Dense", "the class BertForMultipleChoice"])
+def test_a_model_that_would_lose_a_part_is_not_exported(published, tmp_path, part):
+    folder = published(
+        transformers.BertModel if "Dense" in part else transformers.BertForMultipleChoice
+    )
+    if "Dense" in part:
+        (folder / "modules.json").write_text(json.dumps([{"type": "Dense", "path": "2_Dense"}]))
+    with pytest.raises(InputError, match=f"has {part}, which pert_jax lacks"):
+        run("export", folder, tmp_path / "out")
+    transformers.AutoModel.from_pretrained(folder).save_pretrained(tmp_path / "encoder")
+    shutil.copy(folder / "vocab.txt", tmp_path / "encoder")
+    run("export", tmp_path / "encoder", tmp_path / "out")
+    assert np.array_equal(weights(tmp_path / "out"), weights(folder))

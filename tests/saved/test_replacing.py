@@ -1,13 +1,18 @@
-"""An `export --overwrite` that fails, or is killed, at any point."""
+"""What `export --overwrite` removes and keeps, also if it fails or is killed at any point."""
 
 import os
 import signal
+import tarfile
 
 import numpy as np
 import pytest
-from toy_runs import Process, run, snapshot, weights
+import transformers
+from published_models import add_pooling, publish
+from toy_runs import ROOT, Process, run, snapshot, weights
 
+from pert_jax.errors import InputError
 from pert_jax.runtime import folders, storage
+from pert_jax.saved import onnx_format
 
 
 @pytest.fixture
@@ -73,3 +78,74 @@ def test_in_a_bucket_the_old_or_the_new_export_opens_wherever_it_stops(toy, buck
     bucket.objects = stages[len(stages) // 2]
     run("export", toy.run, out, "--overwrite")
     assert bucket.contents() == finished
+
+
+def add_graphs(model, folder, int8):
+    for name in ("model.onnx", "model_quantized.onnx"):
+        storage.write_text(folder / "onnx" / name, "A graph")
+    return []
+
+
+def files_in(folder):
+    return {name: (folder / name).read_bytes() for name in folders.file_names(folder)}
+
+
+@pytest.mark.parametrize("home", ["disk", "bucket", "disk, from a release that listed no files"])
+@pytest.mark.parametrize("formats", [("onnx", "hf"), ("onnx", "orbax"), ("orbax", "hf")])
+def test_nothing_of_the_earlier_export_stays_and_all_of_the_users_does(
+    toy, tmp_path, request, monkeypatch, home, formats
+):
+    monkeypatch.setattr(onnx_format, "add", add_graphs)
+    out = storage.path(tmp_path / "out")
+    if home == "bucket":
+        request.getfixturevalue("bucket")
+        out = storage.path("gs://bucket/out")
+    run("export", add_pooling(publish(tmp_path / "in", "bert", "")), out, f"--format={formats[0]}")
+    if "release" in home:
+        config = storage.read_json(out / "config.json")
+        del config.get("pert_jax", config)["files"]
+        storage.write_json(out / "config.json", config)
+    mine = dict.fromkeys(("LICENSE", "onnx/notes.txt", "tokenizer/mine.txt", ".git/HEAD"), b"Mine")
+    mine |= {"params/mine.json": b"Mine"} if formats == ("onnx", "hf") else {}
+    for name, content in mine.items():
+        storage.write_bytes(out / name, content)
+    for each in (out, tmp_path / "fresh"):
+        run("export", toy.run, each, f"--format={formats[1]}", "--overwrite")
+
+    found, fresh = files_in(out), files_in(storage.path(tmp_path / "fresh"))
+    if formats[1] == "orbax":  # Its files have random names, which the config lists.
+        found, fresh = (
+            {k: v for k, v in each.items() if not k.startswith(("params/", "config.json"))}
+            for each in (found, fresh)
+        )
+    assert found == fresh | mine
+    assert not (out / "1_Pooling").exists() and (out / "params/d").exists() == (
+        "orbax" in formats[1]
+    )
+
+
+@pytest.mark.parametrize("name", ["README.md", "onnx/model.onnx"])
+def test_the_users_own_card_or_graph_is_not_written_over(toy, out, monkeypatch, name):
+    monkeypatch.setattr(onnx_format, "add", add_graphs)
+    storage.write_text(storage.path(out / name), "Mine")
+    before = snapshot(out.parent)
+    with pytest.raises(InputError, match=f"{name} is your own file.*Rename it"):
+        run("export", toy.run, out, "--overwrite", "--format=onnx")
+    assert snapshot(out.parent) == before
+    run("export", toy.run, out, "--overwrite", "--format=orbax")
+    assert (out / name).read_text() == "Mine"
+
+
+def test_a_model_that_transformers_saved_from_an_export_is_the_users(toy, out, tmp_path):
+    transformers.AutoModel.from_pretrained(out).save_pretrained(tmp_path / "tuned")
+    with pytest.raises(InputError, match="not an export"):
+        run("export", toy.run, tmp_path / "tuned", "--overwrite")
+
+
+@pytest.mark.parametrize("name", ["export", "export-orbax"])
+def test_a_released_export_is_replaced_whole(toy, tmp_path, name):
+    with tarfile.open(ROOT / "tests/released/a446246.tar.xz") as tar:
+        tar.extractall(tmp_path, filter="data")
+    for out in (tmp_path / name, tmp_path / "fresh"):
+        run("export", toy.run, out, "--overwrite")
+    assert snapshot(tmp_path / name) == snapshot(tmp_path / "fresh")
