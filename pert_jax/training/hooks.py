@@ -11,7 +11,7 @@ from pert_jax.model.model import Params
 from pert_jax.runtime import process
 from pert_jax.runtime.console import say
 from pert_jax.training import hosts, metrics
-from pert_jax.training.optimizer import learning_rate_schedule, updates_applied
+from pert_jax.training.optimizer import updates_applied
 from pert_jax.training.speed import Speedometer
 from pert_jax.training.step import State, Trainer
 
@@ -158,7 +158,7 @@ class Logging(Hook):
     ) -> None:
         self.every, self._evaluations = trainer.settings.log_every, evaluations
         self._write, self._user_callbacks = write, user_callbacks
-        self._learning_rate = jax.jit(learning_rate_schedule(trainer.settings, trainer.steps))
+        self._learning_rate = jax.jit(trainer.schedule.rate_after)
 
     def start(self, loop: LoopState) -> None:
         if loop.scores:  # Of step 0

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from pert_jax.errors import InputError
 from pert_jax.model.family import Family, Path, Role
@@ -18,16 +19,31 @@ from pert_jax.training.muon import orthogonalise
 _MOMENTUM = 0.9
 
 
-def learning_rate_schedule(settings: TrainSettings, steps: int) -> optax.Schedule:
-    """Neither the first step nor the last has a learning rate of zero."""
-    peak, warmup = settings.learning_rate, max(round(settings.warmup * steps), 1)
-    rise = optax.linear_schedule(peak / warmup, peak, warmup - 1)
-    fall = optax.linear_schedule(peak, 0, max(steps - warmup, 1))
-    return optax.join_schedules([rise, fall], [warmup])
+class Schedule(NamedTuple):
+    """Linear warm-up and decay. Neither the first step nor the last has a learning rate of zero.
+
+    The step takes these as arguments, so that another rate or length needs no new compilation.
+    """
+
+    peak: ArrayLike
+    warmup_steps: ArrayLike
+    decay_steps: ArrayLike
+
+    @classmethod
+    def of(cls, settings: TrainSettings, steps: int) -> "Schedule":
+        warmup = max(round(settings.warmup * steps), 1)
+        decay = max(steps - warmup, 1)
+        return cls(np.float32(settings.learning_rate), np.int32(warmup), np.int32(decay))
+
+    def rate_after(self, updates: ArrayLike) -> jax.Array:
+        count = jnp.asarray(updates)
+        rise = (count + 1) / self.warmup_steps
+        fall = 1 - (count - self.warmup_steps) / self.decay_steps
+        return self.peak * jnp.where(count < self.warmup_steps, rise, jnp.maximum(fall, 0))
 
 
 def make_optimizer(
-    settings: TrainSettings, family: Family, steps: int, mesh: Mesh, dtype: DTypeLike
+    settings: TrainSettings, family: Family, schedule: Schedule, mesh: Mesh, dtype: DTypeLike
 ) -> optax.GradientTransformation:
     direction = optax.scale_by_adam(b1=0.9, b2=0.999, eps=1e-6)
     if settings.optimizer == "muon":
@@ -41,7 +57,7 @@ def make_optimizer(
         _clip_unfrozen(settings, family),
         direction,
         _decay_and_slow(settings, family),
-        optax.scale_by_learning_rate(learning_rate_schedule(settings, steps)),
+        optax.scale_by_learning_rate(schedule.rate_after),
     )
 
 

@@ -26,7 +26,7 @@ from pert_jax.training.criterion import (
     frozen_weights_of,
     with_frozen,
 )
-from pert_jax.training.optimizer import make_optimizer
+from pert_jax.training.optimizer import Schedule, make_optimizer
 
 HostBatch = dict[str, np.ndarray]  # This host's rows of a batch
 _MOST_CPU_TOKENS = 4096  # Per microbatch: more is no faster, and base would outgrow a laptop
@@ -37,6 +37,7 @@ class State(NamedTuple):
     params: Params
     optimizer: optax.OptState
     seed: jax.Array  # Of dropout. As a constant, it would make each seed compile anew.
+    schedule: Schedule
 
 
 class Outcome(NamedTuple):
@@ -71,9 +72,7 @@ class Trainer:
         automatic = "bfloat16" if meshes.has_bfloat16(mesh) else "float32"
         self.dtype = automatic if settings.dtype == "auto" else settings.dtype
         self.model = ModelDef(config, criterion.heads, jnp.dtype(self.dtype), settings.remat)
-        self._optimizer = make_optimizer(
-            settings, self.model.family, steps, mesh, jnp.dtype(self.dtype)
-        )
+        self.schedule = Schedule.of(settings, steps)
 
         shapes = jax.eval_shape(self._first_state, self.model.shapes)
         self._shardings = jax.tree.map(
@@ -144,10 +143,11 @@ class Trainer:
         return self._state(step, params, meshes.shard_whole(optimizer, self._shardings.optimizer))
 
     def _state(self, step: int, params: Params, optimizer: optax.OptState) -> State:
-        def whole(number: int) -> jax.Array:
-            return meshes.shard_whole(np.array(number, np.int32), self._shardings.step)
-
-        return State(whole(step), self.shard(params), optimizer, whole(self._seed))
+        numbers = np.int32(step), np.int32(self._seed), self.schedule
+        count, seed, schedule = jax.tree.map(
+            lambda x: meshes.shard_whole(np.asarray(x), self._shardings.step), numbers
+        )
+        return State(count, self.shard(params), optimizer, seed, schedule)
 
     def unshard(self, params: Params) -> Params:
         """NumPy arrays, whole on every host."""
@@ -182,7 +182,11 @@ class Trainer:
 
     def _first_state(self, params: Params) -> State:
         zero = jnp.zeros((), jnp.int32)
-        return State(zero, params, self._optimizer.init(params), zero)
+        return State(zero, params, self._optimizer(self.schedule).init(params), zero, self.schedule)
+
+    def _optimizer(self, schedule: Schedule) -> optax.GradientTransformation:
+        dtype = jnp.dtype(self.dtype)
+        return make_optimizer(self.settings, self.model.family, schedule, self.mesh, dtype)
 
     def _step(self, state: State, batch: Batch, frozen: Params) -> tuple[State, Outcome]:
         key = jax.random.fold_in(jax.random.key(state.seed), state.step)
@@ -191,7 +195,8 @@ class Trainer:
         loss_sum, weight = totals["loss"]
         gradients = jax.tree.map(lambda x: x / jnp.maximum(weight, 1), gradients)
 
-        updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.params)
+        update = self._optimizer(state.schedule).update
+        updates, optimizer = update(gradients, state.optimizer, state.params)
         norm = optax.tree.norm(gradients)
         is_finite = jnp.isfinite(loss_sum) & jnp.isfinite(norm)
         params, optimizer = jax.tree.map(
@@ -201,7 +206,7 @@ class Trainer:
         )
         tokens = jnp.sum(batch["segment_ids"] > 0)
         outcome = Outcome(totals, norm, is_finite, tokens, jnp.any(batch["stop"]))
-        return State(state.step + 1, params, optimizer, state.seed), outcome
+        return state._replace(step=state.step + 1, params=params, optimizer=optimizer), outcome
 
     def _all_gather(self, params: Params) -> Params:
         # Without this the compiler may shard the activations to suit FSDP's weights.

@@ -12,7 +12,7 @@ from pert_jax.model.families import family_of
 from pert_jax.settings.common import TrainSettings
 from pert_jax.training.hardware import peak_flops
 from pert_jax.training.mesh import make_mesh, shard_batch
-from pert_jax.training.optimizer import learning_rate_schedule, make_optimizer
+from pert_jax.training.optimizer import Schedule, make_optimizer
 
 
 @pytest.fixture(scope="module")
@@ -54,16 +54,16 @@ def test_the_step_compiles_once_donates_its_state_and_redraws_dropout(plain):
 
 
 def test_the_schedule_warms_up_in_proportion_and_decays():
-    schedule = learning_rate_schedule(TrainSettings(learning_rate=1, warmup=0.1), 100)
+    schedule = Schedule.of(TrainSettings(learning_rate=1, warmup=0.1), 100).rate_after
     rates = [schedule(step) for step in (0, 4, 9, 55, 99)]
     np.testing.assert_allclose(rates, [0.1, 0.5, 1, 0.5, 1 / 90], rtol=1e-5)
-    assert learning_rate_schedule(TrainSettings(learning_rate=1), 1)(0) == 1
+    assert Schedule.of(TrainSettings(learning_rate=1), 1).rate_after(0) == 1
 
 
 def test_biases_and_norms_are_not_decayed():
     params = random_params()["head"]
     optimizer = make_optimizer(
-        TrainSettings(learning_rate=1), family_of(SIZE), 1, make_mesh(), np.float32
+        TrainSettings(learning_rate=1), family_of(SIZE), Schedule(1, 1, 1), make_mesh(), np.float32
     )
     updates, _ = optimizer.update(
         jax.tree.map(np.zeros_like, params), optimizer.init(params), params
@@ -81,7 +81,9 @@ def test_muon_is_optaxs_on_the_layers_matrices_and_adamw_elsewhere():
 
     def ours(name):
         settings = TrainSettings(optimizer=name, learning_rate=1, weight_decay=0)
-        return update(make_optimizer(settings, family_of(SIZE), 1, make_mesh(), np.float32))
+        return update(
+            make_optimizer(settings, family_of(SIZE), Schedule(1, 1, 1), make_mesh(), np.float32)
+        )
 
     # Optax scales by sqrt(longer side), and we by 10 sqrt(longer side / hidden).
     size = 10 / len(params["encoder"]["layers"]["0"]["query"]["kernel"]) ** 0.5
@@ -99,7 +101,9 @@ def test_the_position_rate_factor_scales_the_positions_updates_and_no_other():
 
     def updates(factor):
         settings = TrainSettings(learning_rate=1, position_rate_factor=factor)
-        optimizer = make_optimizer(settings, family_of(SIZE), 1, make_mesh(), np.float32)
+        optimizer = make_optimizer(
+            settings, family_of(SIZE), Schedule(1, 1, 1), make_mesh(), np.float32
+        )
         found = jax.jit(optimizer.update)(params, optimizer.init(params), params)[0]
         return traverse_util.flatten_dict(found, sep="/")
 
