@@ -15,12 +15,12 @@ def get_config(variant: str = "") -> ConfigDict:
     config.train.update(steps=2_000_000, batch_size=416, microbatch_size=26)
     config.train.update(learning_rate=1e-4, warmup=0.005)
     config.train.update(eval_every=10_000, checkpoint_every=2000, keep_every=250_000)
-    config = apply_variant(config, variant, fast_learning_rate=5e-4)
-    if config.recipe_version == 2:  # docs/fast-recipe.md has the evidence for these.
+    config = apply_variant(config, variant)
+    if variant:  # docs/fast-recipe.md has the evidence for these.
         config.model.heads = 6
-        config.train.update(steps=175_000, learning_rate=7.5e-4, warmup=0.05, keep_every=50_000)
+        config.train.update(steps=175_000, warmup=0.05, keep_every=50_000)
     if variant == "modern":  # ModernBERT-base's published size, with the same token budget
         config.model.update(layers=22, heads=12, intermediate=1152)
         config.data.update(vocab_size=50_368, seq_len=1024)
-        config.train.update(steps=140_000, batch_size=256, microbatch_size=8, learning_rate=6.5e-4)
+        config.train.update(steps=140_000, batch_size=256, microbatch_size=8)
     return config

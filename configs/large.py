@@ -15,12 +15,12 @@ def get_config(variant: str = "") -> ConfigDict:
     config.train.update(steps=2_000_000, batch_size=128, microbatch_size=16, fsdp=True)
     config.train.update(learning_rate=1e-4, warmup=0.005)
     config.train.update(eval_every=10_000, checkpoint_every=2000, keep_every=250_000)
-    config = apply_variant(config, variant, fast_learning_rate=3e-4)
-    if config.recipe_version == 2:  # docs/fast-recipe.md has the evidence for these.
+    config = apply_variant(config, variant)
+    if variant:  # docs/fast-recipe.md has the evidence for these.
         config.model.heads = 8
-        config.train.update(steps=560_000, learning_rate=3e-4, warmup=0.05)
+        config.train.update(steps=560_000, warmup=0.05)
     if variant == "modern":  # ModernBERT-large's published size, with the same token budget
         config.model.update(layers=28, heads=16, intermediate=2624)
         config.data.update(vocab_size=50_368, seq_len=1024)
-        config.train.update(steps=280_000, microbatch_size=4, learning_rate=4e-4)
+        config.train.update(steps=280_000, microbatch_size=4)
     return config

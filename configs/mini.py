@@ -5,16 +5,17 @@ python -m pert_jax.train --config=configs/mini.py --config.data.source=corpus/
 
 from ml_collections import ConfigDict
 
-from pert_jax.config import apply_variant, pretraining_config
+from pert_jax.config import MAX_EPOCHS, apply_variant, pretraining_config
 
 
 def get_config(variant: str = "") -> ConfigDict:
     config = pretraining_config()
+    config.update(objective="perlm+mlm", max_epochs=MAX_EPOCHS)
     config.data.update(vocab_size=16_000, seq_len=128)
     config.model.update(layers=4, hidden=256, heads=4, init="neighbour")
     config.train.update(steps=50_000, batch_size=128, microbatch_size=128)
     config.train.update(learning_rate=5e-4, warmup=0.02, eval_every=1000, checkpoint_every=1000)
-    config = apply_variant(config, variant, fast_learning_rate=1.5e-3)
-    if config.recipe_version == 2:  # docs/fast-recipe.md has the evidence for these.
-        config.train.update(steps=10_000, learning_rate=1.15e-3, warmup=0.05)
+    config = apply_variant(config, variant)
+    if variant:  # docs/fast-recipe.md has the evidence for these.
+        config.train.update(steps=10_000, warmup=0.05)
     return config

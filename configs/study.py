@@ -16,8 +16,8 @@ def get_config(variant: str = "") -> ConfigDict:
     config = study_config()
     config.update(objectives="perlm+mlm,mlm,perlm", equal_time=True, rate_widenings=3)
     config.length_exponent = -0.24  # From the ladder in docs/fast-recipe.md
-    config.data.update(vocab_size=4096, seq_len=64, eval_fraction=0.02)
-    config.model.update(layers=2, hidden=128, heads=4, init="neighbour", dropout=0.0)
+    config.data.update(seq_len=64, eval_fraction=0.02)
+    config.model.update(init="neighbour", dropout=0.0)
     config.train.update(steps=5000, batch_size=32, optimizer="muon", learning_rate=1e-3)
     config.train.update(warmup=0.05, eval_every=1000)
     for task in (config.classify, config.ner, config.qa, config.word_order):
@@ -39,6 +39,9 @@ def get_config(variant: str = "") -> ConfigDict:
         _continue_a_published_model(config)
     elif variant:
         raise InputError(f"study has no variant :{variant}. Leave :{variant} out, or use :adapt.")
+    else:
+        config.data.vocab_size = 4096
+        config.model.update(layers=2, hidden=128, heads=4)
     return config
 
 
@@ -47,7 +50,8 @@ def _continue_a_published_model(config: ConfigDict) -> None:
     adapt = pretraining_config(like="adapt")
     config.update(init_from=REQUIRED, objectives="perlm+mlm,mlm", length_exponent=0.0)
     config.update({name: adapt[name].to_dict() for name in ("perlm", "mlm", "perlm_mlm", "train")})
-    config.data.seq_len, config.train.learning_rate = adapt.data.seq_len, 1e-4
+    config.data.seq_len = adapt.data.seq_len
+    config.train.update(steps=0, epochs=adapt.max_epochs, learning_rate=1e-4)
     for task in (config.classify, config.ner, config.qa, config.word_order):
         task.dropout = 0.1
         task.train.update(optimizer="adamw", learning_rate=5e-5)

@@ -23,6 +23,7 @@ from pert_jax.finetuning.multilabel.task import Multilabel
 from pert_jax.finetuning.ner.task import Entities
 from pert_jax.finetuning.qa.task import Answering
 from pert_jax.finetuning.regress.task import Regress
+from pert_jax.finetuning.results import require_learning
 from pert_jax.finetuning.run import finetune
 from pert_jax.finetuning.task import IGNORED, Feature, Task, examples_from_inputs, strings_in
 from pert_jax.finetuning.word_order.task import WordOrder
@@ -102,7 +103,8 @@ def run_config(
     plugins = [settings.task if is_finetuning else settings.objective]
     evaluators = [_of_loaded_model(hook, plugins) for hook in hooks if isinstance(hook, Evaluator)]
     if is_finetuning:
-        return finetune(settings, folder, callbacks, evaluators)
+        require_learning(results := finetune(settings, folder, callbacks, evaluators))
+        return results
     return pretrain_or_try(settings, folder, callbacks, evaluators)
 
 

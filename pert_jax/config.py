@@ -5,14 +5,27 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from pert_jax.errors import InputError
-from pert_jax.settings.common import LATEST_RECIPE
 from pert_jax.settings.finetuning import FinetuneSettings
 from pert_jax.settings.keys import REQUIRED
-from pert_jax.settings.loading import as_config, read_config, recipe_version
+from pert_jax.settings.loading import as_config, mark_shipped, read_config
 from pert_jax.settings.pretraining import PretrainSettings
 from pert_jax.settings.study import StudySettings
 
 __all__ = ["REQUIRED", "apply_variant", "finetuning_config", "pretraining_config", "study_config"]
+
+MAX_EPOCHS = 40  # As many as BERT had
+_FAST = {
+    "model.init": "neighbour",
+    "model.dropout": 0.0,
+    "train.optimizer": "muon",
+    "train.fsdp": True,
+}
+_FAST_PRETRAINING = {
+    "stages": "auto",
+    "max_epochs": MAX_EPOCHS,
+    "train.weight_decay": 0.1,
+    "train.position_rate_factor": 0.1,
+}
 
 
 def pretraining_config(like: str = "") -> ConfigDict:
@@ -22,8 +35,8 @@ def pretraining_config(like: str = "") -> ConfigDict:
 
 def finetuning_config(task: Any) -> ConfigDict:
     """Every fine-tuning key at its default. `task` is a built-in name, or your own `Task`."""
-    config = as_config(FinetuneSettings(task=task, recipe_version=recipe_version()))
-    config.data.stratify = True
+    config = as_config(FinetuneSettings())
+    config.task = task
     return config
 
 
@@ -32,23 +45,23 @@ def study_config() -> ConfigDict:
     return as_config(StudySettings())
 
 
-def wants_latest_recipe() -> bool:
-    """For the shipped configs: false when a run that began with version 1 is resumed."""
-    return recipe_version() == LATEST_RECIPE
-
-
-def apply_variant(config: ConfigDict, variant: str, fast_learning_rate: float) -> ConfigDict:
+def apply_variant(
+    config: ConfigDict, variant: str, fast_learning_rate: float | None = None
+) -> ConfigDict:
     """`:fast` is the recipe of docs/fast-recipe.md, and `:modern` is that on a ModernBERT."""
-    if variant == "modern":
-        config.model.family = "modernbert"
-        if "objective" in config:
-            config.objective = "perlm+mlm"
-    if variant in ("fast", "modern"):
-        config.model.update(init="neighbour", dropout=0.0)
-        config.train.update(optimizer="muon", learning_rate=fast_learning_rate, fsdp=True)
-        if "objective" in config and wants_latest_recipe():
-            config.update(recipe_version=2, stages="auto")
-            config.train.update(weight_decay=0.1, position_rate_factor=0.1)
-    elif variant:
+    if not variant:
+        return config
+    if variant not in ("fast", "modern"):
         raise InputError(f"There is no variant :{variant}. Use :fast, :modern or none.")
+    values = dict(_FAST)
+    if variant == "modern":
+        values["model.family"] = "modernbert"
+    if "objective" in config:
+        values |= _FAST_PRETRAINING | {"train.learning_rate": None}
+        if "objective" in vars(config).get("shipped_keys", ()):  # The user's own choice stays.
+            values["objective"] = "perlm+mlm"
+    config.update_from_flattened_dict(values)
+    mark_shipped(config, values, f"{vars(config).get('shipped_as', '')}:{variant}")
+    if fast_learning_rate is not None:
+        config.train.learning_rate = fast_learning_rate
     return config

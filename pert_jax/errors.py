@@ -20,5 +20,9 @@ class Interrupted(PertError):
     exit_code = 75
 
 
+class LearntNothing(PertError):
+    """The run is saved, and its model is no better than a guess."""
+
+
 class Diverged(PertError):
     """The loss has collapsed, or it or the weights are no longer finite."""

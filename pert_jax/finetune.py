@@ -24,12 +24,14 @@ def main(argv: Sequence[str]) -> None:
     settings = settings_for((FinetuneSettings,), arguments.config, overrides, folder)
     say(f"Starting {arguments.config} in {folder}.")
 
+    from pert_jax.finetuning.results import require_learning
     from pert_jax.finetuning.run import finetune
     from pert_jax.training import hosts
 
     results = finetune(settings, folder)
     if hosts.is_leader():
         print(json.dumps(results, ensure_ascii=False))
+    require_learning(results)
 
 
 if __name__ == "__main__":

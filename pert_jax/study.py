@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from pert_jax.runtime import allocator, command, storage
 from pert_jax.runtime.console import say
 from pert_jax.settings import loading, reference
+from pert_jax.settings.resuming import settings_for
 from pert_jax.settings.study import StudySettings
 
 
@@ -25,8 +26,8 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--workdir", help="the study's folder (default: runs/<config name>)")
     arguments, overrides = parser.parse_with_overrides(argv)
     name = arguments.config or "study"
-    settings = loading.load(StudySettings, name, overrides)
     folder = storage.path(arguments.workdir or loading.default_workdir(name))
+    settings = settings_for((StudySettings,), name, overrides, folder)
     say(f"Starting {name} in {folder}.")
 
     from pert_jax.studies.running import run_study

@@ -21,3 +21,7 @@ pert-jax finetune --config=classify --workdir=tuned --config.init_from=pretraine
   --config.data.train=task.csv --config.train.steps=3
 pert-jax export tuned exported
 echo "The ferry left." | pert-jax predict exported | grep '"label"'
+if grep --recursive --files-with-matches --fixed-strings -e "$scratch" -e "${TMPDIR:-/tmp}/" exported; then
+  echo "These exported files hold a local path." >&2
+  exit 1
+fi

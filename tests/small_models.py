@@ -99,7 +99,9 @@ def check_cached_gradient():
     task.group_shape, found = (8, 2), []
     for devices, size in ((1, 16), (4, 1)):
         mesh = make_mesh(jax.devices()[:devices])
-        settings = TrainSettings(steps=1, microbatch_size=size, clip_norm=0, fsdp=devices > 1)
+        settings = TrainSettings(
+            learning_rate=1e-4, microbatch_size=size, clip_norm=0, fsdp=devices > 1
+        )
         trainer = Trainer(SIZE, task, settings, mesh, steps=1, dropout=0.1, seed=0)
         groups = Groups(features, 8, False)
         batch = next(batches.training_batches(lambda _: features, 8, 0, mesh, 16, 1, 0, groups))

@@ -48,7 +48,7 @@ def test_it_equals_the_command_from_any_thread_and_calls_hooks_and_evaluators(to
         return {"value": model.encode(["the cat"])[0][0, 0]}
 
     hooks = [seen.__setitem__, Evaluator("own", 7, first_value)]
-    arguments = pretraining_config(like="tiny"), tmp_path, toy.keys(), hooks
+    arguments = pretraining_config(like="tiny"), tmp_path, toy.keys(objective="perlm"), hooks
     # A notebook's kernel may run a cell where signal handlers cannot be set.
     thread = threading.Thread(target=lambda: returned.append(pert_jax.run(*arguments)))
     thread.start()
@@ -68,8 +68,8 @@ def test_a_hook_that_raises_costs_no_step(toy, tmp_path, kind):
 
     hook = fail if kind == "hook" else Evaluator("own", 2, fail)
     with pytest.raises(ConnectionError, match="Saved step [34]"):
-        pert_jax.run("tiny", tmp_path, toy.keys(), [hook])
-    pert_jax.run("tiny", tmp_path, toy.keys())
+        pert_jax.run("tiny", tmp_path, toy.keys(objective="perlm"), [hook])
+    pert_jax.run("tiny", tmp_path, toy.keys(objective="perlm"))
     assert metrics(tmp_path) == metrics(toy.run)
 
 

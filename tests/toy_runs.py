@@ -168,10 +168,12 @@ class Toy:
             "train__eval_every": 10,
             "train__checkpoint_every": 7,
         }
+        if changes.get("init_from"):  # It brings its own size.
+            keys = {k: v for k, v in keys.items() if k == "model__dropout" or "model__" not in k}
         return {name.replace("__", "."): value for name, value in (keys | changes).items()}
 
     def config(self, **changes):
-        return ["--config=tiny", *flags(**self.keys(**changes))]
+        return ["--config=tiny", *flags(**self.keys(**{"objective": "perlm"} | changes))]
 
     def train(self, workdir, **changes):
         return ["train", f"--workdir={workdir}", *self.config(**changes)]

@@ -10,9 +10,4 @@ from pert_jax.config import finetuning_config
 
 
 def get_config() -> ConfigDict:
-    config = finetuning_config("classify")
-    config.data.update(seq_len=256)
-    config.train.update(epochs=3, batch_size=32, microbatch_size=16, learning_rate=2e-5)
-    if config.recipe_version == 2:  # docs/finetuning.md has the evidence.
-        config.train.update(learning_rate=5e-5)
-    return config
+    return finetuning_config("classify")

@@ -10,7 +10,4 @@ from pert_jax.config import finetuning_config
 
 
 def get_config() -> ConfigDict:
-    config = finetuning_config("qa")
-    config.data.update(seq_len=512, stride=128)
-    config.train.update(epochs=2, batch_size=32, microbatch_size=8, learning_rate=3e-5)
-    return config
+    return finetuning_config("qa")

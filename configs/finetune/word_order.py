@@ -10,6 +10,5 @@ from pert_jax.config import finetuning_config
 
 def get_config() -> ConfigDict:
     config = finetuning_config("word_order")
-    config.data.update(train="builtin", seq_len=128)
-    config.train.update(epochs=3, batch_size=32, learning_rate=5e-5)
+    config.data.train = "builtin"
     return config

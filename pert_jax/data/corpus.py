@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 
 import numpy as np
+import scipy
 
 from pert_jax.data import lanes, preparation, store
 from pert_jax.data.blocks import SPLITS
@@ -19,6 +20,7 @@ from pert_jax.settings.pretraining import CorpusSettings
 from pert_jax.tokenization.tokenizer import Tokenizer
 
 CORPUS_FOLDER = "corpus"  # In a run or a study. Other sources' folders start with this too.
+_ENTROPY_TOKENS = 1 << 19
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +30,14 @@ class PackedSource:
     store: Store
     train: dict[int, PackedSequences]  # At each stage's length
     eval: PackedSequences  # At the full length. It is empty if the source is one document.
+
+
+def token_entropy(sequences: Sequences) -> float:
+    """The loss of guessing each token by its frequency, from a sample of the sequences."""
+    count = min(len(sequences), _ENTROPY_TOKENS // sequences.seq_len)
+    packed = next(sequences.batches(0, count))
+    _, counts = np.unique(packed[packed & store.TEXT > 0] & store.ID_MASK, return_counts=True)
+    return round(float(scipy.stats.entropy(counts)), 3)
 
 
 class PackedCorpus:

@@ -9,6 +9,7 @@ from pert_jax.finetuning.task import Example, Prediction, Task
 from pert_jax.runtime.console import say, table
 
 _MOST_CLASSES = 30
+_FEWEST_STEPS, _FEWEST_CASES = 100, 5  # Of a run that can be judged
 _BY_CLASS = ("precision", "recall", "f1")
 
 
@@ -49,16 +50,31 @@ def say_scores(
         say(table([[f"{split} class", "count", *kinds], *rows]) + "\n")
 
 
-def warn_if_constant(
-    task: Task, examples: Sequence[Example], predictions: Sequence[Prediction]
-) -> None:
-    prefix = task.key_prefix
-    if len(examples) > 1 and (answer := task.constant_answer(examples, predictions)):
-        weights = f", or {prefix}data.class_weights=0.5" if task.has_classes(examples) else ""
-        say(
-            f"Warning: the model predicts {answer} for all {len(examples):,} dev examples. Try "
-            f"another {prefix}train.learning_rate, a longer run{weights}."
-        )
+def problem(
+    task: Task,
+    examples: Sequence[Example],
+    predictions: Sequence[Prediction],
+    scores: dict[str, float],
+    steps: int,
+) -> str:
+    """A sentence if a run of `steps` learnt nothing. A shorter run than can tell only says so."""
+    if len(examples) < 2 or not (failure := task.failure(examples, predictions, scores)):
+        return ""
+    if steps < _FEWEST_STEPS:
+        say(f"After only {steps:,} steps, the model has learnt nothing yet: {failure}.")
+    elif _telling_cases(task, examples) < _FEWEST_CASES:
+        say(f"The dev set is too small to tell whether the model has learnt: {failure}.")
+    else:
+        return f"The model learnt nothing: {failure}."
+    return ""
+
+
+def _telling_cases(task: Task, examples: Sequence[Example]) -> int:
+    """The dev answers that always giving the commonest one, or none, would miss."""
+    every = [each for each in map(task.labels_of, examples) if each is not None]
+    counts = labels.counted(every)
+    is_one_each = len(counts) > 1 and all(len(each) == 1 for each in every)
+    return counts.total() - is_one_each * max(counts.values()) if counts else len(examples)
 
 
 def _cell(score: float | None) -> str:

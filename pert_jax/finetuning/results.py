@@ -3,17 +3,32 @@
 import statistics
 from typing import Any
 
+from pert_jax.errors import LearntNothing
 from pert_jax.runtime.console import say
 from pert_jax.runtime.run_layout import rate_name, seed_name
 from pert_jax.training.recording import MainScore
 
 Results = dict[str, Any]
-_NOT_SCORES = ("step", "seed", "before", "test", "best_run", "learning_rate", "by_learning_rate")
+_NOT_SCORES = (
+    *("step", "seed", "before", "test", "best_run", "learning_rate", "by_learning_rate"),
+    *("problem", "score_kind", "shared_with_training"),
+    *("left_out_of_training", "left_out_of_dev", "left_out_of_test"),
+)
 
 
 def scores_of(results: Results) -> dict[str, float]:
     """Of one seed's results."""
     return {name: value for name, value in results.items() if name not in _NOT_SCORES}
+
+
+def require_learning(results: Results) -> None:
+    """For the user's own command. A study goes on with the low score."""
+    if "problem" in results:
+        raise LearntNothing(
+            f"{results['problem']} Check the texts and labels shown above. If they are right, give "
+            "more examples or a stronger init_from, or in a new --workdir try "
+            "--config.learning_rates='(3e-5, 1e-4, 3e-4, 1e-3)'."
+        )
 
 
 def summarise(every: list[Results], main_score: MainScore) -> Results:

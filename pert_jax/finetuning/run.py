@@ -2,32 +2,42 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable, Sequence
 
 from pert_jax.data.sampling import train_tokenizer
 from pert_jax.errors import Diverged, InputError
-from pert_jax.finetuning import analysis
+from pert_jax.finetuning import analysis, defaults
 from pert_jax.finetuning.predicting import Predictor
 from pert_jax.finetuning.prediction_files import json_line
 from pert_jax.finetuning.results import Results, best_rate, scores_of, summarise
+from pert_jax.finetuning.splits import Splits
 from pert_jax.finetuning.task import Prediction
 from pert_jax.finetuning.tasks import task_of
-from pert_jax.finetuning.tuning import Featurised, Splits, Tuning
+from pert_jax.finetuning.tuning import Featurised, Tuning
 from pert_jax.jobs.evaluators import Evaluator, as_hooks
 from pert_jax.jobs.starting_point import StartingPoint
+from pert_jax.model.model import Params
+from pert_jax.reading import tfds
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import say
-from pert_jax.runtime.run_layout import rate_folders, rate_name, seed_folders, seed_name
+from pert_jax.runtime.run_layout import (
+    RESULTS_FILE,
+    rate_folders,
+    rate_name,
+    seed_folders,
+    seed_name,
+)
 from pert_jax.saved.opening import open_model
 from pert_jax.saved.run_folder import (
     CONFUSION_FILE,
     PREDICTIONS_FILE,
-    RESULTS_FILE,
     TEST_PREDICTIONS_FILE,
     RunFolder,
 )
+from pert_jax.settings.common import SHORTEST_SEQUENCE
 from pert_jax.settings.finetuning import FinetuneSettings
-from pert_jax.settings.keys import to_json
+from pert_jax.settings.keys import say_chosen, to_json, with_values
 from pert_jax.training import hosts
 from pert_jax.training.hooks import Callback, Evaluation
 from pert_jax.training.metrics import read_metrics
@@ -43,26 +53,31 @@ def finetune(
     splits: Splits | None = None,
 ) -> Results:
     """Returns what results.json holds. `splits` save reading the same files again."""
-    task_of(settings.task)
+    task = task_of(settings.task)
     if not settings.data.train:
         raise InputError("Name the training data with --config.data.train=FILE.")
     hosts.start(settings.train.platform)
     hosts.require_same(to_json(settings), "the config")
     with hosts.claim(folder):
-        by_rate = {folder: settings}
-        if settings.learning_rates:
-            by_rate = {
-                folder / rate_name(x): _at_rate(settings, x) for x in settings.learning_rates
-            }
         is_one_rate = RunFolder(folder).config or seed_folders(folder)
         if is_one_rate if settings.learning_rates else rate_folders(folder):
             RunFolder(folder).refuse("number of learning rates")
-        runs = {home: _runs_by_seed(each, home) for home, each in by_rate.items()}
-        job = Finetuning(settings, next(iter(runs.values()))[0][1], splits)
+        rates = {folder / rate_name(x): x for x in settings.learning_rates} or {folder: 0.0}
+        runs = {home: _runs_by_seed(settings, home) for home in rates}
+        begun = [run for seeds in runs.values() for run in seeds.values() if run.has_started]
+        if begun:
+            settings = _as_begun(settings, begun[0])
+        for home, seeds in runs.items():
+            for seed, run in seeds.items():
+                run.check_settings(_variant(settings, rates[home], seed), task.name)
+        job = Finetuning(settings, next(iter(begun), None), splits)
         found: dict[storage.Path, Results] = {}
         for home, seeds in runs.items():
             try:
-                every = [job.run(each, run, callbacks, evaluators) for each, run in seeds]
+                every = [
+                    job.run(_variant(job.settings, rates[home], seed), run, callbacks, evaluators)
+                    for seed, run in seeds.items()
+                ]
             except Diverged:
                 if not found and home == list(runs)[-1]:
                     raise
@@ -71,7 +86,7 @@ def finetune(
             found[home] = every[0] if len(every) == 1 else summarise(every, job.main_score)
             _write_results(home, found[home])
         results = found.get(folder) or best_rate(
-            {by_rate[home].train.learning_rate: each for home, each in found.items()},
+            {rate: found[home] for home, rate in rates.items() if rate and home in found},
             job.main_score,
         )
         _write_results(folder, results)
@@ -83,63 +98,100 @@ def finetune(
     return results
 
 
-def _at_rate(settings: FinetuneSettings, rate: float) -> FinetuneSettings:
-    train = dataclasses.replace(settings.train, learning_rate=rate)
-    return dataclasses.replace(settings, train=train)
+def _variant(settings: FinetuneSettings, rate: float, seed: int) -> FinetuneSettings:
+    """Of one run among several rates and seeds. With a `rate` of 0, there is only the config's."""
+    return with_values(settings, {"seed": seed} | ({"train.learning_rate": rate} if rate else {}))
 
 
-def _runs_by_seed(
-    settings: FinetuneSettings, folder: storage.Path
-) -> list[tuple[FinetuneSettings, RunFolder]]:
+def _runs_by_seed(settings: FinetuneSettings, folder: storage.Path) -> dict[int, RunFolder]:
     if RunFolder(folder).config if settings.repeats > 1 else seed_folders(folder):
         RunFolder(folder).refuse("number of repeats")
-    runs = []
-    for seed in range(settings.seed, settings.seed + settings.repeats):
-        seeded = dataclasses.replace(settings, seed=seed)
-        run = RunFolder(folder / seed_name(seed) if settings.repeats > 1 else folder)
-        run.check_settings(seeded, task_of(settings.task).name)
-        runs.append((seeded, run))
-    return runs
+    return {
+        seed: RunFolder(folder / seed_name(seed) if settings.repeats > 1 else folder)
+        for seed in range(settings.seed, settings.seed + settings.repeats)
+    }
+
+
+def _as_begun(settings: FinetuneSettings, run: RunFolder) -> FinetuneSettings:
+    """What is unset is worked out once. Afterwards the run's own values stand."""
+    if "task" not in run.config:
+        return settings
+    stored, train = run.settings(FinetuneSettings), settings.train
+    values: dict[str, object] = {
+        "data.seq_len": settings.data.seq_len or stored.data.seq_len,
+        "best_score": settings.best_score or stored.best_score,
+    }
+    if train.learning_rate is None:
+        values["train.learning_rate"] = stored.train.learning_rate
+    if not (train.steps or train.epochs):
+        values |= {"train.steps": stored.train.steps, "train.epochs": stored.train.epochs}
+        values["train.eval_every"] = train.eval_every or stored.train.eval_every
+    return with_values(settings, values)
+
+
+def _first_test_file(begun: RunFolder | None, test_file: str) -> str:
+    """The one that the run began with. If that is gone, `test_file` must be its new place."""
+    first = begun.config["data"].get("test", "") if begun else test_file
+    is_gone = first and not first.startswith(tfds.PREFIX) and not storage.path(first).exists()
+    return test_file if is_gone else first
 
 
 class Finetuning:
-    """What the seeds of one config share."""
+    """What the seeds and rates of one config share. `begun` is one of them that has a checkpoint.
+
+    In `settings`, every value that the user left unset has been worked out.
+    """
 
     def __init__(
         self,
         settings: FinetuneSettings,
-        first_run: RunFolder | None = None,
+        begun: RunFolder | None = None,
         splits: Splits | None = None,
     ) -> None:
         data, task = settings.data, task_of(settings.task)
         kind, self._plugin = task.transformers_class, settings.task
+        first_test = _first_test_file(begun, data.test)
         # The files come first, so that a wrong column does not wait for a model to load.
-        self._splits = splits = splits or Splits.read(task, data, data.test)
+        self._splits = splits = splits or Splits.read(task, data, data.test, first_test)
         task.find_labels(splits.train, ())
-        self.start = StartingPoint(
-            settings.init_from, settings.model, data, data.seq_len, kind, first_run
-        )
-        if self.start.model:
-            task.check_start(self.start.model)
+        self.start = start = StartingPoint(settings, data.seq_len, kind, begun)
+        if start.model:
+            task.check_start(start.model)
         if not settings.init_from:
             say("No init_from is set, so the model starts from scratch.")
-        own = first_run.tokenizer() if first_run and first_run.has_started else self.start.tokenizer
+        own = begun.tokenizer() if begun else start.tokenizer
         self.tokenizer = own or train_tokenizer(map(task.text_of, splits.train), data)
-        before = self.start.spec if self.start.was_trained_for(task.name, kind) else None
-        size, known_labels = self.start.architecture(self.tokenizer), before and before.labels
+        before = start.spec if start.was_trained_for(task.name, kind) else None
+        size, known_labels = start.architecture(self.tokenizer), before and before.labels
+        usual = max(min(start.usual_length(task.name), task.longest_window), SHORTEST_SEQUENCE)
+        seq_len = data.seq_len or usual
         self.data = Featurised(
             task,
             splits,
-            data,
+            dataclasses.replace(data, seq_len=seq_len),
             self.tokenizer,
             size,
             known_labels or (),
-            self.start.trained_positions,
-            first_run.spec if first_run and first_run.has_started else None,
+            start.trained_positions,
+            begun.spec if begun else None,
             start_options=before.options if before else None,
         )
         self.main_score = self.data.main_score(settings.best_score)
         self.data.task.matched_label_names(splits.test)  # Refuses foreign labels now.
+        self.settings = settings if begun else self._completed(settings, seq_len)
+        # A later test file had no say in what is trained on, and the next resume must know that.
+        self.settings = with_values(self.settings, {"data.test": first_test})
+
+    def _completed(self, asked: FinetuneSettings, seq_len: int) -> FinetuneSettings:
+        train = self.data.completed(asked.train, self.start.is_published)
+        if train.steps != asked.train.steps and not (train.eval_every or asked.patience):
+            period = defaults.evaluation_period(train.steps, self.data.steps_per_epoch(train))
+            train = dataclasses.replace(train, eval_every=period)
+        if asked.learning_rates:
+            train = dataclasses.replace(train, learning_rate=asked.train.learning_rate)
+        found = dataclasses.replace(asked, train=train, best_score=self.main_score.name)
+        say_chosen(asked, found := with_values(found, {"data.seq_len": seq_len}))
+        return found
 
     def run(
         self,
@@ -149,52 +201,61 @@ class Finetuning:
         evaluators: Sequence[Evaluator],
     ) -> Results:
         seed, train = settings.seed, settings.train
-        spec, fingerprint = self.data.spec, self.data.fingerprint(seed)
-        hosts.require_same(fingerprint, "the task's data")
+        spec, sources = self.data.spec, {"data": self.data.fingerprint(seed)}
+        hosts.require_same(sources, "the task's data")
+        hosts.require_same(self.start.fingerprints, "the model at init_from")
         tuning = Tuning(self.data, train, settings.model.dropout, seed)
         trainer, steps = tuning.trainer, tuning.trainer.steps
-        evaluations = [
-            Evaluation("eval", train.eval_every or tuning.steps_per_epoch, tuning.evaluate)
-        ]
-        evaluations[0].at_start = self.data.task.scores_start
-        evaluations += as_hooks(evaluators, trainer, spec, self.tokenizer)
-        run.check_schedule(settings, steps)
-        record = run.recorder(settings, spec, self.tokenizer, {"data": fingerprint})
+        dev = Evaluation("eval", train.eval_every or tuning.steps_per_epoch, tuning.evaluate)
+        evaluations = [dev, *as_hooks(evaluators, trainer, spec, self.tokenizer)]
+        has_changed = run.check_schedule(settings, steps)
+        record = run.recorder(settings, spec, self.tokenizer, sources | self.start.fingerprints)
 
         say(f"Model: {trainer.model.family}; {trainer.dtype} on {hosts.describe()}.")
         epochs = steps / tuning.steps_per_epoch
         say(f"Seed {seed}: {steps:,} steps of {train.batch_size}, {epochs:.2f} epochs.")
-        job = tuning.job(
-            functools.partial(self.start.params, trainer.model, spec, self.tokenizer, seed)
+        job = tuning.job(functools.partial(self.starting_params, tuning, seed, dev))
+        # The steps after the last checkpoint recur exactly, unless the schedule has changed.
+        trusted = (run.steps[-1] if has_changed else math.inf) if run.has_started else -1
+        keeper = BestWeights(
+            run.folder, dev, self.main_score, lambda: tuning.dev_loss, settings.patience, trusted
         )
-        keeper = BestWeights(run.folder, evaluations[0], self.main_score, settings.patience)
         with run.undone_on_failure():
             ResumableRun(run.folder, trainer, job, record, evaluations, callbacks, keeper).train()
 
         best = RunFolder(run.folder).checkpoint()
         if not tuning.predictions or best.step != steps:
             tuning.evaluate(trainer.shard(best.trees["params"]))
-        analysis.warn_if_constant(self.data.task, self.data.eval, tuning.predictions)
-        results: Results = {
-            **self.data.score(tuning.predictions),
-            "step": best.step,
-            "seed": seed,
-        }
-        if evaluations[0].at_start:
-            first = next(iter(read_metrics(run.folder)), {})
+        scores = self.data.score(tuning.predictions)
+        results: Results = {**scores, "step": best.step, "seed": seed, **self._splits.notes}
+        first = next(iter(read_metrics(run.folder)), {})
+        if first.get("step") == 0:
             results["before"] = {
                 k.removeprefix("eval/"): v for k, v in first.items() if k.startswith("eval/")
             }
+        task, examples = self.data.task, self.data.eval
+        if problem := analysis.problem(task, examples, tuning.predictions, scores, steps):
+            results["problem"] = problem
         hosts.on_leader(lambda: self._write(run.folder, results, tuning.predictions))
         return results
+
+    def starting_params(self, tuning: Tuning, seed: int, dev: Evaluation) -> Params:
+        """If they can do the task already, `dev` scores them, and they compete for the best."""
+        model, spec = tuning.trainer.model, self.data.spec
+        params = self.start.params(model, spec, self.tokenizer, seed)
+        keeps_head = self.start.keeps_task_head(model, spec)
+        dev.at_start = keeps_head or self.data.task.scores_start
+        return tuning.calibrated(params) if keeps_head and spec.target_scale else params
 
     def test(self, folder: storage.Path) -> dict[str, float]:
         """With the model that `folder` opens as, once dev has chosen it."""
         predictor = Predictor(open_model(str(folder)), plugins=[self._plugin])
         task, examples = self.data.task, self._splits.test
+        predictor.task.is_in_a_run = True
         predictions = predictor.predict(examples)
         predictor.task.say_truncated("A larger data.seq_len", "--config.data.truncation")
-        lines = analysis.traced(task, examples, task.stored_predictions(examples, predictions))
+        kept = task.stored_predictions(examples, predictions)
+        lines = analysis.traced(task, examples, kept, self._splits.test_rows)
         hosts.on_leader(lambda: _write_lines(folder / TEST_PREDICTIONS_FILE, lines))
         if not (scores := task.score(examples, predictions)):
             say(
@@ -206,8 +267,16 @@ class Finetuning:
         """Of the run that dev chose."""
         dev = {k: v for k, v in scores_of(results).items() if isinstance(v, int | float)}
         test = {"test": (self._splits.test, results["test"])} if results.get("test") else {}
-        before = {"dev before": (self.data.eval, results["before"])} if "before" in results else {}
-        analysis.say_scores(self.data.task, before | {"dev": (self.data.eval, dev)} | test)
+        title = results.get("score_kind", "dev")
+        before = (
+            {f"{title} before": (self.data.eval, results["before"])} if "before" in results else {}
+        )
+        analysis.say_scores(self.data.task, before | {title: (self.data.eval, dev)} | test)
+        if not results["step"]:
+            say(
+                f"Training did not help: no step beat the starting model's {self.main_score.name}, "
+                "so the starting model is kept."
+            )
 
     def _write(self, folder: storage.Path, results: Results, predictions: list[Prediction]) -> None:
         kept = self.data.task.stored_predictions(self.data.eval, predictions)

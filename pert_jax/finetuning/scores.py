@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import scipy
 
+FEWEST_TO_JUDGE = 100  # With fewer dev examples, a useful model may score as a guess does.
+
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
     shifted = np.asarray(logits, np.float64)
@@ -31,6 +33,11 @@ def from_counts(right: int, predicted: int, gold: int) -> dict[str, float]:
 
 def set_scores(gold: set, predicted: set) -> dict[str, float]:
     return from_counts(len(gold & predicted), len(predicted), len(gold))
+
+
+def is_chance(correlation: float, count: int) -> bool:
+    """Whether guesses reach it one time in twenty."""
+    return count >= FEWEST_TO_JUDGE and correlation < 1.645 / count**0.5
 
 
 def correlations(gold: Sequence[Any], ours: Sequence[float]) -> dict[str, float]:

@@ -4,6 +4,7 @@ import abc
 import copy
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -17,6 +18,7 @@ from pert_jax.finetuning import holdout
 from pert_jax.finetuning import labels as label_sets
 from pert_jax.finetuning.columns import Split
 from pert_jax.finetuning.coverage import Truncation
+from pert_jax.finetuning.scores import log_softmax
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.dropout import NO_DROPOUT, Dropout
 from pert_jax.model.family import TOKENS
@@ -24,9 +26,11 @@ from pert_jax.model.heads import LinearHead
 from pert_jax.model.model import Batch, Heads, Model
 from pert_jax.runtime.console import say
 from pert_jax.saved.model import SavedModel
+from pert_jax.settings.common import LONGEST_SEQUENCE
 from pert_jax.settings.finetuning import TaskOptions
 from pert_jax.tokenization.tokenizer import Tokenizer
 from pert_jax.training.criterion import Criterion, Totals, cross_entropy, total
+from pert_jax.training.hooks import Scores
 from pert_jax.training.recording import MainScore
 
 IGNORED = -1
@@ -58,7 +62,8 @@ class Task(Criterion):
     input_forms: ClassVar[str] = "a string"  # What `from_input` takes, for messages
 
     reads_first_token: ClassVar[bool] = False  # If so, `decode` gets [1, outputs] for each feature.
-    scores_start: ClassVar[bool] = False  # Whether the model is scored before it is trained too
+    scores_start: ClassVar[bool] = False  # Whether a model with no head for it can do the task
+    longest_window: ClassVar[int] = LONGEST_SEQUENCE  # Unless the user sets `data.seq_len`
 
     # `bind` sets these, and `labels`, before any method from `features` on is called.
     tokenizer: Tokenizer
@@ -67,6 +72,7 @@ class Task(Criterion):
     # Found from the training data, and set only while training
     found_class_weights: np.ndarray | None = None  # [outputs]
     found_target_scale: tuple[float, ...] = ()
+    is_in_a_run: bool = False  # Then all predictions are held at once, so each must be small.
     key_prefix: str = ""  # Of the config's keys in a probe or a study, for advice
 
     @abc.abstractmethod
@@ -80,6 +86,13 @@ class Task(Criterion):
     @abc.abstractmethod
     def text_of(self, example: Example) -> str:
         """What a tokenizer is trained on, and what two splits must not have in common."""
+
+    def identities_of(self, example: Example) -> Sequence[Sequence[str]]:
+        """Groups of texts. Two examples that have a group in common are the same row."""
+        return [(self.text_of(example),)]
+
+    def is_labelled(self, example: Example) -> bool:
+        return True
 
     def labels_of(self, example: Example) -> Sequence[str] | None:
         """The classes in an example's gold answer, or None if it has no such answer."""
@@ -103,11 +116,21 @@ class Task(Criterion):
         """What a line of predictions says of its input. `names` come from `matched_label_names`."""
         return {"text": self.text_of(example)}
 
-    def constant_answer(
-        self, examples: Sequence[Example], predictions: Sequence[Prediction]
+    def failure(
+        self, examples: Sequence[Example], predictions: Sequence[Prediction], scores: Scores
     ) -> str:
-        """In words, the answer that the model always gives, if it does."""
+        """If these dev predictions show that nothing was learnt, a clause that says how."""
         return ""
+
+    def dev_loss(self, features: Sequence[Feature], logits: Sequence[np.ndarray]) -> float:
+        """It settles a tie between two checkpoints. It is NaN if the task has a loss of its own."""
+        if type(self).loss is not Task.loss:
+            return math.nan
+        loss = 0.0
+        for feature, values in zip(features, logits, strict=True):
+            places = np.flatnonzero(feature.targets != IGNORED)
+            loss -= log_softmax(values[places])[range(len(places)), feature.targets[places]].sum()
+        return loss
 
     def stored_predictions(
         self, examples: Sequence[Example], predictions: Sequence[Prediction]
@@ -117,6 +140,12 @@ class Task(Criterion):
 
     def main_score_of(self, examples: Sequence[Example]) -> MainScore:
         return self.main_score
+
+    def score_named(self, name: str, examples: Sequence[Example]) -> MainScore:
+        """For the user's `best_score`."""
+        if name == self.main_score.name:
+            return self.main_score
+        return MainScore(name, not name.endswith(("error", "loss", "wrongly_changed")))
 
     def check_start(self, model: SavedModel) -> None:
         """Refuses a model that this task cannot use."""

@@ -13,17 +13,17 @@ import jax
 import numpy as np
 
 from pert_jax.errors import InputError
-from pert_jax.finetuning import batches, holdout
-from pert_jax.finetuning.columns import TestSource
+from pert_jax.finetuning import batches, defaults
 from pert_jax.finetuning.coverage import check_unknowns, spread_over
 from pert_jax.finetuning.features import lengths_of
 from pert_jax.finetuning.groups import Groups, GroupTask
-from pert_jax.finetuning.task import Example, Prediction, Task, read_examples
+from pert_jax.finetuning.splits import Splits, sample
+from pert_jax.finetuning.task import Feature, Prediction, Task
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.model import ENCODER_INPUTS, ModelDef, Params
 from pert_jax.reading.formats import listed
 from pert_jax.runtime.console import say, with_progress
-from pert_jax.saved.model import ModelSpec
+from pert_jax.saved.model import ModelSpec, rescaled
 from pert_jax.saved.transformers_names import check_heads
 from pert_jax.settings.common import TrainSettings
 from pert_jax.settings.finetuning import TaskFiles
@@ -35,45 +35,7 @@ from pert_jax.training.mesh import make_mesh
 from pert_jax.training.recording import MainScore
 from pert_jax.training.step import Trainer
 
-
-@dataclasses.dataclass(frozen=True)
-class Splits:
-    train: Sequence[Example]
-    eval: Sequence[Example]
-    test: Sequence[Example] = ()
-    eval_rows: Sequence[int] = ()  # Each dev example's place in its file, from 1
-
-    @classmethod
-    def read(cls, task: Task, files: TaskFiles, test_file: str = "") -> "Splits":
-        """It also shows the labels, and refuses those that cannot be trained on."""
-        train: Sequence[Example]
-        dev: Sequence[Example]
-        # Lists, because a reader may keep them on disk, and training reads them in any order.
-        train = whole = list(read_examples(task, files.train, files, "train"))
-        if files.eval:
-            dev = whole = list(read_examples(task, files.eval, files, "eval"))
-        elif files.stratify and type(task).hold_out is Task.hold_out:
-            texts, labels = list(map(task.text_of, train)), list(map(task.labels_of, train))
-            train, dev = holdout.split(train, texts, labels)
-        else:
-            train, dev = task.hold_out(train)
-        test = read_examples(task, TestSource(test_file), files, "eval") if test_file else ()
-        train, dev = sample(train, files.max_train_examples), sample(dev, files.max_eval_examples)
-        held_out = "" if files.eval else ", held out from data.train"
-        say(f"{len(train):,} examples to train on, {len(dev):,} to score{held_out}.")
-        task.describe_splits({"train": train, "dev": dev} | ({"test": test} if test else {}))
-        if files.class_weights and not task.has_classes(train):
-            raise InputError(f"{task.name} has no classes to weigh. Leave data.class_weights out.")
-        rows = {id(example): row for row, example in enumerate(whole, 1)}
-        return cls(train, dev, test, [rows.get(id(x), n) for n, x in enumerate(dev, 1)])
-
-
-def sample(examples: Sequence[Example], most: int) -> Sequence[Example]:
-    """The same examples in every run, in their order. Files are often sorted by label."""
-    if not 0 < most < len(examples):
-        return examples
-    chosen = np.random.RandomState(0).permutation(len(examples))[:most]
-    return [examples[index] for index in sorted(chosen)]
+_CALIBRATION_EXAMPLES = 512
 
 
 class Featurised:
@@ -110,15 +72,16 @@ class Featurised:
         )
         self.task = task.bind(tokenizer, files.seq_len, labels, options)
         vars(self.task).update(found_target_scale=self.spec.target_scale, key_prefix=prefix)
-        self.eval, self._eval_file = (
-            splits.eval,
-            files.eval or f"The part held out of {files.train}",
-        )
+        self.task.is_in_a_run = True
+        self.train, self.eval = splits.train, splits.eval
+        self._eval_file = files.eval or f"The dev part of {files.train}"
         self.eval_features = self.task.features(self.eval)
         self._check_untrained(ModelDef(config, self.task.heads))
         self.training_features = self.task.epochs(splits.train)  # By seed and epoch
         self.may_repeat = not isinstance(task, GroupTask) or task.may_share_batch(splits.train)
         features, flag = self.training_features(0, 0), f"--config.{prefix}data"
+        is_grouped = isinstance(task, GroupTask)
+        self._per_epoch = len({each.example for each in features}) if is_grouped else len(features)
         self.task.say_truncated(f"A larger {prefix}data.seq_len", f"{flag}.truncation")
         if not resumed:
             inputs = [features[number].input_ids for number in spread_over(len(features))]
@@ -136,6 +99,14 @@ class Featurised:
                 f"The model was trained on up to {trained_positions:,} tokens, and these inputs "
                 f"have up to {longest:,}. It must learn the later positions from this data alone."
             )
+
+    def steps_per_epoch(self, train: TrainSettings) -> int:
+        return math.ceil(self._per_epoch / train.batch_size)
+
+    def completed(self, train: TrainSettings, is_published: bool) -> TrainSettings:
+        """With the learning rate and the length worked out, where they are unset."""
+        config, examples = self.spec.architecture, max(self._per_epoch, 1)
+        return defaults.completed(train, self.task, config, examples, is_published)
 
     def fingerprint(self, seed: int) -> str:
         digest = hashlib.sha256(json.dumps(self.spec.labels).encode())
@@ -162,9 +133,7 @@ class Featurised:
         names = [x for x in self._score_names if x.partition("/")[2] in present]
         if name not in names:
             raise InputError(f"best_score is {name!r}. Use one of: {listed(names, 20)}.")
-        return MainScore(
-            name, higher_is_better=not name.endswith(("error", "loss", "wrongly_changed"))
-        )
+        return self.task.score_named(name, self.eval)
 
     def _check_untrained(self, model: ModelDef) -> None:
         """Refuses dev data with no labels, and a faulty task, now and not after the training."""
@@ -176,7 +145,8 @@ class Featurised:
         lengths = np.minimum(
             lengths_of(self.eval_features), 1 if task.reads_first_token else 1 << 30
         )
-        blank = [np.zeros((length, *logits.shape[2:])) for length in lengths]
+        zeros = np.zeros((lengths.max(initial=0), *logits.shape[2:]))
+        blank = [zeros[:length] for length in lengths]
         scores = self.score(task.decode(self.eval, self.eval_features, blank))
         self._score_names = list(scores)
         if (name := task.main_score_of(self.eval).name) not in scores:
@@ -187,19 +157,18 @@ class Featurised:
 
 
 class Tuning:
-    """`predictions` are those of the latest evaluation."""
+    """`predictions` and `dev_loss` are those of the latest evaluation."""
 
     def __init__(self, data: Featurised, train: TrainSettings, dropout: float, seed: int) -> None:
         self._data, self._seed = data, seed
         self._features = functools.partial(data.training_features, seed)
         if not self._features(0):
             raise InputError("No training example has a label that fits the model. Check the data.")
-        self._groups, count = None, len(self._features(0))
+        self._groups = None
         if isinstance(data.task, GroupTask):
             self._groups = Groups(self._features(0), train.batch_size, data.may_repeat)
             vars(data.task)["group_shape"] = train.batch_size, self._groups.size
-            count = self._groups.count
-        self.steps_per_epoch = math.ceil(count / train.batch_size)
+        self.steps_per_epoch = data.steps_per_epoch(train)
         steps = train.steps or math.ceil(train.epochs * self.steps_per_epoch)
         self.trainer = Trainer(
             data.spec.architecture,
@@ -212,6 +181,7 @@ class Tuning:
         )
         self._logits = self.trainer.jit(data.task.inference_logits)
         self.predictions: list[Prediction] = []
+        self.dev_loss = math.nan
 
     def job(self, initial_params: Callable[[], Params]) -> loop.Job:
         trainer, seq_len = self.trainer, self._data.spec.seq_len
@@ -221,13 +191,29 @@ class Tuning:
         return loop.Job(initial_params, stream)
 
     def evaluate(self, params: Params) -> Scores:
-        data, forward = self._data, functools.partial(self._logits, params)
-        logits = batches.outputs(
-            data.eval_features,
-            forward,
-            self.trainer.mesh,
-            data.spec.seq_len,
-            data.task.reads_first_token,
-        )
+        data = self._data
+        logits = self._outputs(params, data.eval_features)
         self.predictions = data.task.decode(data.eval, data.eval_features, logits)
+        self.dev_loss = data.task.dev_loss(data.eval_features, logits)
         return data.score(self.predictions)
+
+    def calibrated(self, params: Params) -> Params:
+        """A kept regression head that errs more than the mean does is fitted to the labels' scale.
+
+        It would otherwise spend the run on unlearning its own, and wreck the encoder on the way.
+        """
+        some = sample(self._data.train, _CALIBRATION_EXAMPLES)
+        features = list(self._data.task.training_features(some))
+        ours = np.array([x[0, 0] for x in self._outputs(self.trainer.shard(params), features)])
+        gold = np.array([each.targets[0, 1] for each in features])
+        if np.mean((ours - gold) ** 2) <= gold.var():
+            return params
+        (factor, offset), *_ = np.linalg.lstsq(np.stack([ours, np.ones_like(ours)], 1), gold)
+        say("The kept head gives scores on another scale, so it is fitted to these labels first.")
+        return params | {"head": rescaled(params["head"], offset, factor)}
+
+    def _outputs(self, params: Params, features: Sequence[Feature]) -> list[np.ndarray]:
+        data, forward = self._data, functools.partial(self._logits, params)
+        return batches.outputs(
+            features, forward, self.trainer.mesh, data.spec.seq_len, data.task.reads_first_token
+        )

@@ -22,12 +22,13 @@ from pert_jax.model.families import family_of
 from pert_jax.model.initialisation import initial_params
 from pert_jax.model.layers import segment_sums
 from pert_jax.model.model import ENCODER_INPUTS, Batch, Heads, Model, ModelDef, Params
-from pert_jax.pretraining.objective import Objective, ReadsFiles, checksum
+from pert_jax.pretraining.objective import Objective, ReadsFiles
 from pert_jax.runtime import tensorflow as tf
 from pert_jax.saved.model import SavedModel
 from pert_jax.saved.opening import open_model
 from pert_jax.tokenization.tokenizer import Tokenizer
-from pert_jax.training.criterion import FROZEN, FrozenWeights, Totals, total
+from pert_jax.tokenization.tokenizer_files import casings
+from pert_jax.training.criterion import FROZEN, FrozenWeights, Totals, checksum, total
 
 _MOST_HEADS, _NARROWEST_HEAD = 48, 8  # As in the paper's students of base models
 _STATE_WEIGHT = 7  # Beside the relations' 1
@@ -46,7 +47,7 @@ class Distill(Objective, FrozenWeights, ReadsFiles):
         return open_model(self.teacher_name)
 
     def check_student(self, tokenizer: Tokenizer | None, seq_len: int) -> None:
-        if tokenizer and tokenizer.fingerprint != self.teacher.tokenizer.fingerprint:
+        if tokenizer and tokenizer.fingerprint not in casings(self.teacher.tokenizer):
             raise InputError(
                 f"The student's tokenizer ({tokenizer.description}) is not that of the teacher "
                 f"{self.teacher_name} ({self.teacher.tokenizer.description}). Leave data.tokenizer "
@@ -81,26 +82,39 @@ class Distill(Objective, FrozenWeights, ReadsFiles):
         hidden_bnd, *ours = model.encoder.with_last_projections(*inputs, dropout=dropout.fork(0))
         teacher = ModelDef(self.teacher.spec.architecture, dtype=ours[0].dtype).bind(batch[FROZEN])
         wanted_bnd, *theirs = teacher.encoder.with_last_projections(*inputs, dropout=NO_DROPOUT)
-        errors_bn = _state_errors(model.to_teacher(hidden_bnd), wanted_bnd, batch)
+        errors_bn, constant_errors_bn = _state_errors(
+            model.to_teacher(hidden_bnd), wanted_bnd, batch
+        )
         heads = _relation_heads(ours[0].shape[-1], theirs[0].shape[-1])
         divergences_bn = jnp.zeros_like(errors_bn)
         for pair in zip(ours, theirs, strict=True):
             logs_bhnn = (_relations(x_bnd, heads, segments_bn) for x_bnd in pair)
             divergences_bn += optax.losses.kl_divergence_with_log_targets(*logs_bhnn).mean(1)
         losses_bn = {"state_loss": errors_bn, "relation_loss": divergences_bn}
+        losses_bn["state_chance_loss"] = constant_errors_bn
         losses_bn["loss"] = divergences_bn + _STATE_WEIGHT * errors_bn
         return {name: total(each, segments_bn > 0) for name, each in losses_bn.items()}
 
 
-def _state_errors(own_bnd: jax.Array, wanted_bnd: jax.Array, batch: Batch) -> jax.Array:
-    """[b, n] mean squared errors. A classifier reads the first token, so that one learns a mean."""
+def _state_errors(
+    own_bnd: jax.Array, wanted_bnd: jax.Array, batch: Batch
+) -> tuple[jax.Array, jax.Array]:
+    """[b, n] mean squared errors: the student's, and those of one answer for a whole sequence.
+
+    A classifier reads an example's first token, so that one learns the example's mean.
+    """
     segments_bn = batch["segment_ids"]
     is_first_bn = jnp.diff(segments_bn, prepend=0) != 0  # In a short stage, its position is not 0.
     wanted_bnd = jax.nn.standardize(wanted_bnd.astype(jnp.float32))  # Teachers differ in scale.
     lengths_bn = segment_sums(jnp.ones_like(segments_bn), segments_bn)
     means_bnd = segment_sums(wanted_bnd, segments_bn) / lengths_bn[..., None]
-    errors_bnd = own_bnd - jnp.where(is_first_bn[..., None], means_bnd, wanted_bnd)
-    return jnp.square(errors_bnd).mean(-1) * jnp.where(is_first_bn, _SUMMARY_SHARE * lengths_bn, 1)
+    targets_bnd = jnp.where(is_first_bn[..., None], means_bnd, wanted_bnd)
+    weights_bn = jnp.where(is_first_bn, _SUMMARY_SHARE * lengths_bn, 1)
+    counted_bn1 = (weights_bn * (segments_bn > 0))[..., None]
+    constant_b1d = (targets_bnd * counted_bn1).sum(1, keepdims=True)
+    constant_b1d /= jnp.maximum(counted_bn1.sum(1, keepdims=True), 1)
+    own_bn, constant_bn = (jnp.square(x - targets_bnd).mean(-1) for x in (own_bnd, constant_b1d))
+    return own_bn * weights_bn, constant_bn * weights_bn
 
 
 def _relation_heads(*widths: int) -> int:

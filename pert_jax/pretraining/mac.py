@@ -6,6 +6,7 @@ Shapes: b batch, n tokens, k selected slots, v vocabulary, w words with synonyms
 import collections
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -22,15 +23,15 @@ from pert_jax.model.architecture import Architecture
 from pert_jax.model.dropout import Dropout
 from pert_jax.model.heads import LinearHead, at_slots
 from pert_jax.model.model import Batch, Heads, Model
-from pert_jax.pretraining.mlm import Mlm, token_logits, token_totals
-from pert_jax.pretraining.objective import ReadsFiles, Shapes, checksum
+from pert_jax.pretraining.mlm import Mlm, token_logits
+from pert_jax.pretraining.objective import ReadsFiles, Shapes
 from pert_jax.reading import lines
 from pert_jax.runtime import tensorflow as tf
 from pert_jax.runtime.console import say, with_progress
 from pert_jax.saved.opening import open_model
 from pert_jax.tokenization import spelling
 from pert_jax.tokenization.tokenizer import Tokenizer
-from pert_jax.training.criterion import Totals, cross_entropy, total
+from pert_jax.training.criterion import Totals, checksum, cross_entropy, total
 
 _NEIGHBOURS, _PIECES_AT_ONCE = 10, 512
 _SEPARATOR = re.compile("[\t,，、;；]|=>")  # Solr's and Elasticsearch's files have the arrow.
@@ -120,7 +121,7 @@ class Mac(Mlm, ReadsFiles):
     def loss(self, model: Model, batch: Batch, dropout: Dropout) -> Totals:
         """Each slot also bears its example's order loss, so the two losses weigh the same."""
         hidden_bnd, positions_bk = model.encode(batch, dropout), batch["positions"]
-        tokens = token_totals(
+        tokens = self.totals(
             token_logits(model, hidden_bnd, positions_bk),
             at_slots(batch["original_ids"], positions_bk),
             batch["is_target"],
@@ -131,6 +132,7 @@ class Mac(Mlm, ReadsFiles):
         order = total(cross_entropy(logits_bk2, batch["is_swapped"].astype(int)), is_counted_bk)
         return tokens | {
             "loss": (tokens["loss"][0] + order[0], tokens["loss"][1]),
+            "chance_loss": (tokens["chance_loss"][0] + math.log(2) * order[1], tokens["loss"][1]),
             "order_loss": order,
             "order_accuracy": total(logits_bk2.argmax(-1) == batch["is_swapped"], is_counted_bk),
         }

@@ -1,6 +1,8 @@
 """BERT's masked language model. Shapes: b batch, k selected slots, n tokens, v vocabulary."""
 
 import dataclasses
+import math
+from typing import Self
 
 import jax
 import numpy as np
@@ -27,6 +29,11 @@ class Mlm(Objective):
     name = "mlm"
     transformers_class = MASKED_LM
     settings: MlmSettings
+    # If it is not known, chance is a uniform guess.
+    token_entropy: float = dataclasses.field(default=0.0, kw_only=True, compare=False)
+
+    def with_token_entropy(self, entropy: float) -> Self:
+        return dataclasses.replace(self, token_entropy=entropy)
 
     @property
     def selection_rate(self) -> float:
@@ -66,7 +73,21 @@ class Mlm(Objective):
     def loss(self, model: Model, batch: Batch, dropout: Dropout) -> Totals:
         logits_bkv = token_logits(model, model.encode(batch, dropout), batch["positions"])
         answers_bk = at_slots(batch["original_ids"], batch["positions"])
-        return token_totals(logits_bkv, answers_bk, batch["is_target"])
+        return self.totals(logits_bkv, answers_bk, batch["is_target"])
+
+    def totals(
+        self, logits_bkv: jax.Array, answers_bk: jax.Array, is_target_bk: jax.Array
+    ) -> Totals:
+        # Not argmax, which is slow over a vocabulary. A tie with another token is wrong.
+        is_answer_bkv = jax.nn.one_hot(answers_bk, logits_bkv.shape[-1], dtype=bool)
+        rivals_bk = logits_bkv.max(-1, where=~is_answer_bkv, initial=-math.inf)
+        is_right_bk = logits_bkv.sum(-1, where=is_answer_bkv) > rivals_bk
+        chance, count = self.token_entropy or math.log(logits_bkv.shape[-1]), is_target_bk.sum()
+        return {
+            "loss": total(cross_entropy(logits_bkv, answers_bk), is_target_bk),
+            "chance_loss": (chance * count, count),
+            "accuracy": total(is_right_bk, is_target_bk),
+        }
 
     def answers(self, model: Model, batch: Batch) -> dict[str, jax.Array]:
         return {"token": token_logits(model, model.encode(batch), batch["positions"]).argmax(-1)}
@@ -75,13 +96,3 @@ class Mlm(Objective):
 def token_logits(model: Model, hidden_bnd: jax.Array, positions_bk: jax.Array) -> jax.Array:
     embeddings_vd = model.encoder.token_table.embedding[...]
     return model.vocabulary_head(at_slots(hidden_bnd, positions_bk), embeddings_vd)
-
-
-def token_totals(logits_bkv: jax.Array, answers_bk: jax.Array, is_target_bk: jax.Array) -> Totals:
-    # Not argmax, which is slow over a vocabulary. The loss needs the maximum anyway.
-    is_answer_bkv = jax.nn.one_hot(answers_bk, logits_bkv.shape[-1], dtype=bool)
-    is_right_bk = logits_bkv.sum(-1, where=is_answer_bkv) >= logits_bkv.max(-1)
-    return {
-        "loss": total(cross_entropy(logits_bkv, answers_bk), is_target_bk),
-        "accuracy": total(is_right_bk, is_target_bk),
-    }

@@ -1,8 +1,7 @@
 """What a pretraining objective supplies."""
 
 import abc
-import zlib
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -33,6 +32,10 @@ class Objective(Criterion):
         """For `show` and `report`: the [batch, slots] "position" or "token" that it picks."""
         return {}
 
+    def with_token_entropy(self, entropy: float) -> Self:
+        """The loss of guessing tokens by their frequencies, which is chance for a masked token."""
+        return self
+
     @property
     def selection_rate(self) -> float:
         """With `stages=auto`, the first length is the shortest that has two selected tokens."""
@@ -45,13 +48,6 @@ class ReadsFiles(abc.ABC):
     @abc.abstractmethod
     def fingerprints(self, tokenizer: Tokenizer) -> dict[str, str]:
         """By a name for the message."""
-
-
-def checksum(arrays: Any) -> str:
-    value = 0
-    for array in jax.tree.leaves(arrays):
-        value = zlib.crc32(np.ascontiguousarray(array).data, value)
-    return f"{value:08x}"
 
 
 def step_shapes(objective: Objective, seq_len: int) -> Shapes:

@@ -88,11 +88,12 @@ class Perlm(Objective):
         is_right_bk = logits[scored].argmax(-1) == answers[scored]
         is_selected_bk = batch["is_target"] & at_slots(batch["is_selected"], positions_bk)
         is_moved_bk = is_selected_bk & (targets_bk != positions_bk)
-        choices_bk = jnp.maximum(jnp.sum(logits[scored] > MASKED, -1), 1)
+        choices = {k: jnp.maximum(jnp.sum(x > MASKED, -1), 1) for k, x in logits.items()}
+        chance_losses_bk = jnp.log(jnp.stack(list(choices.values()))).sum(0)
         return {
             "loss": total(losses_bk, batch["is_target"]),
             "moved_accuracy": total(is_right_bk, is_moved_bk),
             "kept_accuracy": total(is_right_bk, is_selected_bk & ~is_moved_bk),
-            "chance_accuracy": total(1 / choices_bk, is_moved_bk),
-            "chance_loss": total(jnp.log(choices_bk), batch["is_target"]),
+            "chance_accuracy": total(1 / choices[scored], is_moved_bk),
+            "chance_loss": total(chance_losses_bk, batch["is_target"]),
         }

@@ -1,6 +1,7 @@
 """Shuffles some words and masks others in one example. Shapes: b batch, k slots, v vocabulary."""
 
 import dataclasses
+from typing import Self
 
 import jax
 from flax import nnx
@@ -12,7 +13,7 @@ from pert_jax.model.architecture import Architecture
 from pert_jax.model.dropout import NO_DROPOUT, Dropout
 from pert_jax.model.heads import at_slots
 from pert_jax.model.model import Batch, Heads, Model
-from pert_jax.pretraining.mlm import Mlm, token_logits, token_totals
+from pert_jax.pretraining.mlm import Mlm, token_logits
 from pert_jax.pretraining.objective import Objective, Shapes
 from pert_jax.pretraining.perlm import Perlm
 from pert_jax.runtime import tensorflow as tf
@@ -41,6 +42,9 @@ class PerlmMlm(Objective):
                 "perlm.predict and perlm.predict_at out, or use objective=perlm."
             )
 
+    def with_token_entropy(self, entropy: float) -> Self:
+        return dataclasses.replace(self, mlm=self.mlm.with_token_entropy(entropy))
+
     @property
     def selection_rate(self) -> float:
         return self.perlm.selection_rate
@@ -66,20 +70,24 @@ class PerlmMlm(Objective):
         """The loss is the mean over the slots of both kinds, each times its kind's weight."""
         hidden_bnd, positions_bk = model.encode(batch, dropout), batch["masked_positions"]
         pointer = self.perlm.totals(self.perlm.logits(model, hidden_bnd, batch, dropout), batch)
-        masked = token_totals(
+        masked = self.mlm.totals(
             token_logits(model, hidden_bnd, positions_bk),
             at_slots(batch["original_ids"], positions_bk),
             batch["masked_is_target"],
         )
-        (pointer_sum, pointed), (masked_sum, filled) = pointer["loss"], masked["loss"]
-        weighted = (
-            self.settings.pointer_weight * pointer_sum + self.settings.mask_weight * masked_sum
-        )
-        return pointer | {
-            "loss": (weighted, pointed + filled),
-            "pointer_loss": pointer["loss"],
-            "masked_loss": masked["loss"],
-            "masked_accuracy": masked["accuracy"],
+
+        def weighted(name: str) -> tuple[jax.Array, jax.Array]:
+            (pointer_sum, pointed), (masked_sum, filled) = pointer[name], masked[name]
+            weights = self.settings
+            summed = weights.pointer_weight * pointer_sum + weights.mask_weight * masked_sum
+            return summed, pointed + filled
+
+        losses = "loss", "chance_loss"
+        return {
+            **pointer,
+            **{name: weighted(name) for name in losses},
+            **{f"pointer_{name}": pointer[name] for name in losses},
+            **{f"masked_{name}": each for name, each in masked.items()},
         }
 
     def answers(self, model: Model, batch: Batch) -> dict[str, jax.Array]:

@@ -9,11 +9,15 @@ import jax
 
 from pert_jax.data import stages, store
 from pert_jax.data.stages import Stage
+from pert_jax.errors import InputError
+from pert_jax.pretraining import defaults
 from pert_jax.pretraining.setup import PretrainingSetup
+from pert_jax.reading import tfds
+from pert_jax.reading.documents import Corpus
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import duration, say
 from pert_jax.settings.common import TrainSettings
-from pert_jax.settings.pretraining import PretrainSettings
+from pert_jax.settings.pretraining import PROBE_SOURCE, PretrainSettings
 from pert_jax.training import step_estimate, tpu_compiler, traffic
 from pert_jax.training.hardware import Slice
 from pert_jax.training.mesh import abstract_mesh, padded_size, padding_note
@@ -25,6 +29,7 @@ _MEMORY_KEYS = ("microbatch_size", "fsdp", "remat")
 _USABLE = 0.9  # Of a chip's memory, when guessing at settings that fit
 _MEMORY_ERROR = 0.3  # The most that the arithmetic is known to differ from the compiler
 _TOKENS_PER_CORE = 2.6e6  # A second, through the input pipeline: docs/plan.md has the method.
+_BYTES_PER_TOKEN, _MOST_BYTES_READ = 4, 32 << 20
 _METHODS = {
     "compiler": "These are the TPU compiler's estimates, not measurements. The times leave out "
     "evaluation and saving.",
@@ -39,6 +44,8 @@ _METHODS = {
 
 def plan(settings: PretrainSettings, tpu_type: str) -> Plan:
     """The figures for one step are the last stage's. Memory is the most that any stage needs."""
+    asked, tokens = settings, _corpus_tokens(settings)
+    settings = defaults.within_epochs(settings, tokens / settings.data.seq_len)
     planner = _Planner(settings, Slice.named(tpu_type))
     trainer = planner.trainer(settings.train)
     estimates = {stage: planner.estimate(trainer, stage) for stage in planner.schedule}
@@ -57,6 +64,9 @@ def plan(settings: PretrainSettings, tpu_type: str) -> Plan:
         "model": str(trainer.model.family),
         **parts[-1],
         "steps": settings.train.steps or None,
+        "learning_rate": trainer.settings.learning_rate if settings.train.steps else None,
+        "corpus_tokens": tokens or None,
+        "length_note": defaults.cut_note(asked, settings) or None,
         "fits": fits,
         "hbm_bytes": estimates[largest].memory_bytes,
         "hbm_capacity_bytes": planner.slice.chip.memory_bytes,
@@ -80,6 +90,11 @@ def render(found: Plan) -> str:
         lines[title] = _render_stage(stage)
     if found["total_tokens"]:
         lines["Budget"] = f"{found['total_tokens']:,} tokens, {found['total_flops']:.3g} FLOPs"
+        if tokens := found["corpus_tokens"]:
+            lines["Corpus"] = (
+                f"about {tokens:,} tokens: {found['total_tokens'] / tokens:,.1f} epochs"
+            )
+        lines["Rate"] = f"{found['learning_rate']:g}"
     used, capacity = found["hbm_bytes"], found["hbm_capacity_bytes"]
     verdict = "fits" if found["fits"] else "DOES NOT FIT"
     if found["method"] == "arithmetic" and abs(used / capacity - 1) < _MEMORY_ERROR:
@@ -92,13 +107,41 @@ def render(found: Plan) -> str:
         cores = f"about {needed:.2g} of the host's {found['cores_per_chip']} cores per chip"
         lines["Input"] = f"{cores}: they {verdict}"
     is_gpu = not Slice.named(found["tpu"]).chip.generation
-    notes = [*filter(None, [found["padding_note"]]), _METHODS["gpu" if is_gpu else found["method"]]]
+    notes = list(filter(None, [found["length_note"], found["padding_note"]]))
+    notes.append(_METHODS["gpu" if is_gpu else found["method"]])
     if changes := found["settings_that_fit"]:
         flags = " ".join(f"--config.{name}={value}" for name, value in changes.items())
         notes.append(f"It fits, with the same batch and results, if you add: {flags}")
     elif not found["fits"]:
         notes.append("No accumulation, rematerialisation or FSDP setting fits. Use a larger slice.")
     return "\n".join([*(f"{name:13}{value}" for name, value in lines.items()), "", *notes])
+
+
+def _corpus_tokens(settings: PretrainSettings) -> int:
+    """A prepared corpus's count, or an estimate for raw files. It is 0 if any is unknown."""
+    data, tokens = settings.data, 0
+    for source, _ in data.sources:
+        corpus = Corpus(source, data.encoding, data.text_field, data.format)
+        if store.is_store(source):
+            tokens += store.Store.open(storage.path(source)).manifest["counts"]["tokens"]
+        elif source != PROBE_SOURCE:
+            try:
+                tokens += _text_bytes(corpus) // _BYTES_PER_TOKEN
+            except InputError as error:  # It may lie where only the chips' hosts can read it.
+                say(f"The corpus is not counted, so `train` may cut the length. {error}")
+                return 0
+    return tokens
+
+
+def _text_bytes(corpus: Corpus) -> int:
+    """A small corpus is read, and a large one is taken to be as large as its files."""
+    if corpus.source.startswith(tfds.PREFIX) or storage.is_remote(corpus.source):
+        raise InputError(f"Only local files and prepared folders are: prepare {corpus.source}.")
+    size = 0
+    for document in corpus:
+        if (size := size + len(document.encode())) > _MOST_BYTES_READ:
+            return max(size, sum(corpus.stats[name].length for name in corpus.names))
+    return size
 
 
 def _render_stage(stage: Plan) -> str:

@@ -1,23 +1,25 @@
 """Fine-tunes a copy of the model during pretraining, and logs the task's dev scores."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pert_jax.errors import Diverged, InputError, Interrupted
-from pert_jax.finetuning import seed_noise
-from pert_jax.finetuning.analysis import warn_if_constant
+from pert_jax.finetuning import analysis, seed_noise
+from pert_jax.finetuning.splits import Splits
 from pert_jax.finetuning.task import Task
 from pert_jax.finetuning.tasks import task_of
-from pert_jax.finetuning.tuning import Featurised, Splits, Tuning
+from pert_jax.finetuning.tuning import Featurised, Tuning
+from pert_jax.jobs.starting_point import StartingPoint
 from pert_jax.model.initialisation import inherited_params, initial_params
 from pert_jax.model.model import Params
 from pert_jax.runtime.console import say
 from pert_jax.settings.finetuning import TaskFiles
-from pert_jax.settings.pretraining import ProbeSettings
+from pert_jax.settings.pretraining import PretrainSettings
 from pert_jax.tokenization.tokenizer import Tokenizer
 from pert_jax.training import hosts, loop
-from pert_jax.training.hooks import Evaluation, Scores
+from pert_jax.training.hooks import Evaluation, Scores, TimeLimit
 from pert_jax.training.step import Trainer
 
 _HINT = "The probe's keys are --config.probe.data.KEY and --config.probe.train.KEY."
@@ -38,22 +40,30 @@ def read_splits(chosen: Any, files: TaskFiles) -> tuple[Task, Splits]:
 
 
 class Probe(Evaluation):
-    """Every host takes part. Each time it uses the same seeds, so only the encoder differs."""
+    """Every host takes part. Each time it uses the same seeds, so only the encoder differs.
+
+    In `settings`, every value that the user left unset has been worked out.
+    """
 
     def __init__(
-        self, settings: ProbeSettings, every: int, trainer: Trainer, tokenizer: Tokenizer, seed: int
+        self, run: PretrainSettings, trainer: Trainer, tokenizer: Tokenizer, start: StartingPoint
     ) -> None:
-        super().__init__("probe", settings.every or every, self._fine_tune)
-        self._trainer, config = trainer, trainer.model.config
-        task, splits = read_splits(settings.task, settings.data)
+        asked, seed, config = run.probe, run.seed, trainer.model.config
+        super().__init__("probe", asked.every or run.train.eval_every, self._fine_tune)
+        self._trainer, self._time_limit = trainer, TimeLimit(run.train.max_minutes)
+        task, splits = read_splits(asked.task, asked.data)
+        trained_positions = max(run.data.seq_len, start.trained_positions)
+        seq_len = asked.data.seq_len or min(trained_positions, task.longest_window)
+        files = dataclasses.replace(asked.data, seq_len=seq_len)
         with _with_hint():
-            config.check_length(settings.data.seq_len)
-            self._data = data = Featurised(
-                task, splits, settings.data, tokenizer, config, prefix="probe."
+            config.check_length(seq_len)
+            self._data = data = Featurised(task, splits, files, tokenizer, config, prefix="probe.")
+            self.settings = dataclasses.replace(
+                asked, data=files, train=data.completed(asked.train, start.is_published)
             )
             self._tunings = {
-                each: Tuning(data, settings.train, settings.dropout, each)
-                for each in range(seed, seed + settings.repeats)
+                each: Tuning(data, self.settings.train, asked.dropout, each)
+                for each in range(seed, seed + asked.repeats)
             }
         self._score = data.main_score("")
         hosts.require_same(data.fingerprint(seed), "the probe's data")
@@ -91,7 +101,10 @@ class Probe(Evaluation):
             by_seed = self._by_seed(params, len(self._tunings) if is_compared else 1)
         except Interrupted:
             if self.loop.step == 0:  # There is nothing to save, and the next start probes again.
-                raise
+                raise Interrupted(
+                    "Interrupted in the first probe, which must end before training starts. Run "
+                    "the same command, with more train.max_minutes if they ran out."
+                ) from None
             self.loop.stop_requested.set()  # Pretraining must save before it stops.
             return {}
         name = self._score.name
@@ -110,6 +123,8 @@ class Probe(Evaluation):
         model = tuning.trainer.model
         say(f"Fine-tuning a copy for {tuning.trainer.steps:,} steps, with seed {seed}.")
         job = tuning.job(lambda: initial_params(model, seed, inherited_params(model, trained)))
-        scores = tuning.evaluate(loop.train(tuning.trainer, job, hooks=()).params)
-        warn_if_constant(self._data.task, self._data.eval, tuning.predictions)
+        scores = tuning.evaluate(loop.train(tuning.trainer, job, [self._time_limit]).params)
+        data, steps = self._data, tuning.trainer.steps
+        if problem := analysis.problem(data.task, data.eval, tuning.predictions, scores, steps):
+            say(f"In this probe: {problem}")
         return scores

@@ -1,6 +1,7 @@
 """Pretraining, from raw text to the last checkpoint."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import sys
@@ -11,24 +12,25 @@ import numpy as np
 from jax.sharding import Mesh
 
 from pert_jax.data import lanes, pipeline
-from pert_jax.data.corpus import CORPUS_FOLDER, PackedCorpus
+from pert_jax.data.corpus import CORPUS_FOLDER, PackedCorpus, token_entropy
 from pert_jax.data.mixture import Sequences
 from pert_jax.data.stages import Stage
+from pert_jax.errors import Interrupted, LearntNothing
 from pert_jax.jobs.evaluators import Evaluator, as_hooks
 from pert_jax.jobs.starting_point import StartingPoint
 from pert_jax.model.model import Params
-from pert_jax.pretraining import examples
-from pert_jax.pretraining.chance import chance_warning
+from pert_jax.pretraining import defaults, examples
 from pert_jax.pretraining.probe import Probe
 from pert_jax.pretraining.setup import PretrainingSetup
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import say
 from pert_jax.saved.run_folder import RunFolder
-from pert_jax.settings.keys import to_json
+from pert_jax.settings.keys import say_chosen, to_json, with_values
 from pert_jax.settings.pretraining import PretrainSettings
-from pert_jax.training import hosts, loop
+from pert_jax.training import chance, hosts, loop
 from pert_jax.training.hooks import Callback, Evaluation, Scores
 from pert_jax.training.mesh import host_rows, make_mesh, padded_size, padding_note, shard_batch
+from pert_jax.training.metrics import Row
 from pert_jax.training.resumable import ResumableRun
 from pert_jax.training.rollbacks import CollapseGuard, summary
 
@@ -50,37 +52,82 @@ def pretrain(
         (run := hosts.run_on_all_hosts(lambda: RunFolder(folder))).undone_on_failure(),
     ):
         run.check_settings(settings, setup.objective.name)
+        if run.has_started and settings.train.learning_rate is None:  # It is worked out only once.
+            rate = run.stored_settings["train"]["learning_rate"]
+            setup.settings = settings = with_values(settings, {"train.learning_rate": rate})
         start = setup.starting_point(run)
         open_corpus = functools.partial(setup.corpus, start.tokenizer, folder / CORPUS_FOLDER)
         corpus = hosts.on_leader(open_corpus) or open_corpus(is_ready=True)
         hosts.require_same(corpus.fingerprint, "the prepared corpus")
         say(corpus.summary())
+        if not run.has_started:
+            setup.settings = defaults.within_epochs(settings, len(corpus.full_length))
+            if note := defaults.cut_note(settings, setup.settings):
+                say(note)
         job = Pretraining(setup, start, corpus, setup.schedule(corpus), mesh, run.lanes)
         trainer = job.trainer
-        run.check_schedule(settings, trainer.steps)
+        run.check_schedule(job.settings, trainer.steps)
         sources = {"data": corpus.fingerprint, **setup.fingerprints(job.tokenizer)}
         hosts.require_same(sources, "what the objective reads")
+        hosts.require_same(start.fingerprints, "the model at init_from")
+        sources |= start.fingerprints
+        evaluations = job.evaluations(evaluators)
+        probe = next((each for each in evaluations if isinstance(each, Probe)), None)
+        asked, settings = settings, job.settings
+        if probe:
+            settings = dataclasses.replace(settings, probe=probe.settings)
         record = run.recorder(settings, job.spec, job.tokenizer, sources, job.schedule, job.lanes)
+        say_chosen(asked, settings)
         job.announce()
         if not run.has_started:
             job.start_compiling()
-        evaluations = job.evaluations(evaluators)
-        callbacks = [job.warn_at_chance, *callbacks]
         guard = CollapseGuard(folder, settings.collapse_patience, settings.max_rollbacks)
+        judge = _ChanceJudge(settings, trainer.steps, run.steps[-1] if run.steps else 0)
         training = ResumableRun(
-            folder, trainer, job.for_loop(), record, evaluations, callbacks, guard=guard
+            folder, trainer, job.for_loop(), record, evaluations, callbacks, None, guard, judge
         )
-        job.show_samples(params := training.train().params)
-        say(f"\nThe run is in {folder}. `pert-jax export` writes it for transformers.")
+        try:
+            params = training.train().params
+        except Interrupted:
+            judge.raise_if_found()
+            raise
+        job.show_samples(params)
         logged = training.log.rows
+        if judge(logged):
+            judge.raise_if_found()
+        say(f"\nThe run is in {folder}. `pert-jax export` writes it for transformers.")
+        if note := chance.heads_at_chance(logged):
+            say(note)
         if logged and logged[0]["step"] == 0:
             say(_before_and_after(logged[0], logged[-1]))
-        for probe in (each for each in evaluations if isinstance(each, Probe) and logged):
+        if probe and logged:
             say(probe.verdict(logged, params))
-        at_chance = chance_warning(logged, trainer.steps, bool(settings.init_from))
-        for warning in filter(None, [summary(guard.rollbacks), at_chance]):
+        if warning := summary(guard.rollbacks):
             say(warning)
     return logged[-1] if logged else {}
+
+
+class _ChanceJudge:
+    """A resumed run is judged only by its own steps, since its learning rate may be new."""
+
+    def __init__(self, settings: PretrainSettings, steps: int, first_step: int) -> None:
+        self._settings, self._steps, self._finding = settings, steps, ""
+        self._values, self._earliest = to_json(settings), min(first_step + chance.WINDOW, steps)
+
+    def __call__(self, rows: Sequence[Row]) -> bool:
+        if self._settings.stop_at_chance and rows and rows[-1]["step"] >= self._earliest:
+            self._finding = chance.finding(rows, self._values, self._steps)
+        return bool(self._finding)
+
+    def raise_if_found(self) -> None:
+        if self._finding:
+            is_plain = self._settings.train.optimizer != "muon" and not self._settings.init_from
+            recipe = "the :fast variant of the config, " * is_plain
+            raise LearntNothing(
+                f"{self._finding} The run is saved. Check the text with `pert-jax show`. Then, in "
+                f"a new --workdir, try {recipe}another train.learning_rate or a longer run. To go "
+                "on as it is, add --config.stop_at_chance=False."
+            )
 
 
 def _before_and_after(first: Scores, last: Scores) -> str:
@@ -110,10 +157,12 @@ class Pretraining:
     ) -> None:
         self.lanes = stored_lanes or corpus.lane_count(setup.settings.train.batch_size)
         self.setup, self.start, self.corpus, self.schedule = setup, start, corpus, schedule
-        self.settings, self.tokenizer = setup.settings, corpus.tokenizer()
+        self.tokenizer = corpus.tokenizer()
         self.corrupt = setup.corruption(self.tokenizer)
         self.spec = setup.spec(start.architecture(self.tokenizer), start.trained_positions)
-        self.trainer = setup.trainer(self.spec.architecture, schedule[-1].last_step, mesh)
+        steps, entropy = schedule[-1].last_step, token_entropy(corpus.full_length)
+        self.trainer = setup.trainer(self.spec.architecture, steps, mesh, entropy)
+        self.settings = dataclasses.replace(setup.settings, train=self.trainer.settings)
 
     def start_compiling(self) -> None:
         """The compiler works while TensorFlow starts and the weights are drawn."""
@@ -153,7 +202,7 @@ class Pretraining:
                 batches = functools.partial(self._held_out_batches, source.eval)
                 every.append(self._evaluation(f"source-{number}", functools.cache(batches)))
         if settings.probe.data.train:
-            every.append(Probe(settings.probe, every[0].every, trainer, tokenizer, settings.seed))
+            every.append(Probe(settings, trainer, tokenizer, self.start))
         every += as_hooks(evaluators, trainer, self.spec, tokenizer)
         for each in every:
             each.at_start = settings.eval_at_start
@@ -179,8 +228,6 @@ class Pretraining:
                 + (f", with {microbatches} accumulation steps" if microbatches > 1 else "")
                 + f": {epochs:,.2f} epochs."
             )
-        if (rate := trainer.settings.learning_rate) != self.settings.train.learning_rate:
-            say(f"For a model of this width, train.learning_rate is {rate:.2g}.")
         if note := padding_note(self.settings.train.batch_size, trainer.mesh.size):
             say(note)
         if len(self.corpus.sources) > 1:
@@ -199,14 +246,6 @@ class Pretraining:
                     f"Warning: {source.name} repeats more than {_MANY_EPOCHS} times, so the model "
                     "may memorise it. Watch its held-out loss, or lower its share."
                 )
-
-    def warn_at_chance(self, step: int, values: Scores) -> None:
-        # After the last step, the summary says it.
-        steps, row = self.trainer.steps, {"step": step, **values}
-        if step < steps and (
-            warning := chance_warning([row], steps, bool(self.settings.init_from))
-        ):
-            say(warning)
 
     def show_samples(self, params: Params) -> None:
         """The first held-out examples of a readable length, not the best ones."""

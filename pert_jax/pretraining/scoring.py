@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pert_jax.data import pipeline
-from pert_jax.data.corpus import open_held_out
+from pert_jax.data.corpus import open_held_out, token_entropy
 from pert_jax.errors import InputError
 from pert_jax.finetuning.columns import TestSource
 from pert_jax.finetuning.embed.files import is_beir
@@ -25,6 +25,7 @@ from pert_jax.settings import keys
 from pert_jax.settings.finetuning import FinetuneSettings, TaskOptions
 from pert_jax.settings.overrides import override, parse_flags
 from pert_jax.settings.pretraining import MacSettings, PretrainSettings
+from pert_jax.settings.stored import upgraded
 from pert_jax.training import metrics
 from pert_jax.training.criterion import frozen_weights_of
 from pert_jax.training.inference import Runner
@@ -40,7 +41,7 @@ def scores_on(
 ) -> dict[str, float]:
     stored, kind = model.history.get("settings", {}), model.spec.transformers_class
     if "objective" in stored or kind == MASKED_LM:
-        stored = stored if "objective" in stored else _AS_PUBLISHED
+        stored = upgraded(stored) if "objective" in stored else _AS_PUBLISHED
         settings = keys.updated(PretrainSettings(), stored)
         # The format and the encoding were those of the training files.
         length = model.spec.seq_len if "settings" in model.history else min(model.spec.seq_len, 512)
@@ -86,20 +87,21 @@ def _objective_scores(model: SavedModel, source: str, setup: PretrainingSetup) -
     if any(shapes_of(model.params.get(name, {})) != shapes_of(heads[name]) for name in heads):
         raise InputError(f"{model.name} lacks a head of {objective.name}. Leave that override out.")
     params = {name: model.params[name] for name in structure.shapes}
-    runner = Runner(
-        structure,
-        params,
-        lambda bound, batch: objective.loss(bound, batch, NO_DROPOUT),
-        frozen_weights_of(objective),
-    )
-    size = runner.mesh.size * max(_TOKENS_PER_BATCH // setup.seq_len, 1)
-    sums: metrics.Sums = {}
     with tempfile.TemporaryDirectory() as scratch:
         home = storage.path(scratch) / "corpus"
         sequences = open_held_out(settings.data, source, model.tokenizer, home)
+        loss = objective.with_token_entropy(token_entropy(sequences)).loss
+        runner = Runner(
+            structure,
+            params,
+            lambda bound, batch: loss(bound, batch, NO_DROPOUT),
+            frozen_weights_of(objective),
+        )
+        size = runner.mesh.size * max(_TOKENS_PER_BATCH // setup.seq_len, 1)
         count, corrupt = min(settings.eval_rows, len(sequences)), setup.corruption(model.tokenizer)
         say(f"Scoring {count:,} of {len(sequences):,} sequences of {setup.seq_len} tokens.")
         batches = pipeline.evaluation_batches(sequences, corrupt, count, size, slice(0, size))
+    sums: metrics.Sums = {}
     for batch in with_progress(batches, "evaluate", "batches", len(batches)):
         metrics.add_totals(sums, runner(setup.inputs(batch)))
     return metrics.means(sums)

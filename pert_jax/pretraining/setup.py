@@ -14,6 +14,7 @@ from pert_jax.errors import InputError
 from pert_jax.jobs.starting_point import StartingPoint
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.model import Batch
+from pert_jax.pretraining import defaults
 from pert_jax.pretraining.distill import Distill
 from pert_jax.pretraining.objective import ReadsFiles, step_shapes
 from pert_jax.pretraining.objectives import objective_of
@@ -25,7 +26,7 @@ from pert_jax.saved.run_folder import RunFolder
 from pert_jax.saved.transformers_names import check_heads
 from pert_jax.settings.pretraining import PROBE_SOURCE, PretrainSettings
 from pert_jax.tokenization.tokenizer import Tokenizer
-from pert_jax.tokenization.tokenizer_files import load_tokenizer
+from pert_jax.tokenization.tokenizer_files import for_training, is_published, load_tokenizer
 from pert_jax.training.mesh import AnyMesh, batch_sharding, padded_size
 from pert_jax.training.step import Trainer
 
@@ -38,13 +39,14 @@ class PretrainingSetup:
             settings.stages, self.seq_len, settings.train.batch_size, selection_rate
         )
 
-    def starting_point(self, run: RunFolder | None = None) -> StartingPoint:
+    def starting_point(
+        self, run: RunFolder | None = None, corpus_folder: storage.Path | None = None
+    ) -> StartingPoint:
         settings, kind = self.settings, self.objective.transformers_class
         distill = self.objective if isinstance(self.objective, Distill) else None
         teacher = distill.teacher if distill else None
-        start = StartingPoint(
-            settings.init_from, settings.model, settings.data, self.seq_len, kind, run, teacher
-        )
+        prepared = [*(name for name, _ in settings.data.sources), *filter(None, [corpus_folder])]
+        start = StartingPoint(settings, self.seq_len, kind, run, teacher, prepared)
         if distill:
             distill.check_student(start.tokenizer, self.seq_len)
         return start
@@ -75,6 +77,8 @@ class PretrainingSetup:
         start = "" if self.settings.model.transfer_vocabulary else self.settings.init_from
         name = data.tokenizer or self.settings.teacher or start
         tokenizer = load_tokenizer(name, data.lowercase) if name else None
+        if tokenizer and is_published(name):
+            tokenizer = for_training(tokenizer, data.lowercase)
         with locks.exclusive(out):
             return open_corpus(data, self.curriculum.lengths, tokenizer, out, workers=workers)
 
@@ -103,12 +107,14 @@ class PretrainingSetup:
             trained_positions=max(self.seq_len, inherited_positions),
         )
 
-    def trainer(self, config: Architecture, steps: int, mesh: AnyMesh) -> Trainer:
+    def trainer(
+        self, config: Architecture, steps: int, mesh: AnyMesh, token_entropy: float = 0.0
+    ) -> Trainer:
         settings, train = self.settings, self.settings.train
-        rate = train.learning_rate or settings.rate_times_hidden / config.hidden
+        rate = defaults.learning_rate(settings, config, steps)
         trainer = Trainer(
             config,
-            self.objective,
+            self.objective.with_token_entropy(token_entropy),
             dataclasses.replace(train, learning_rate=rate),
             mesh,
             steps=steps,

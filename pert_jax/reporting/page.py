@@ -58,9 +58,7 @@ def _section(runs: list[Run], plugins: Sequence[Any]) -> dict[str, Any]:
     for title, key, chance, unit in _curves(runs):
         shown = [(number, run) for number, run in enumerate(runs) if run.curve(key)[0]]
         lines = [Line(number, *run.curve(key)) for number, run in shown]
-        lines += [
-            Line(n, *run.curve(chance), True) for n, run in shown if run.has_chance(key, chance)
-        ]
+        lines += [Line(n, *run.curve(chance), True) for n, run in shown if run.curve(chance)[0]]
         if any(len(line.x) > 1 for line in lines):  # The table has a lone point.
             charts[title] = chart(lines, "step", unit)
     drawings, problems, answered = {}, {}, {}
@@ -97,8 +95,8 @@ def _curves(runs: list[Run]) -> list[tuple[str, str, str, str]]:
         if key.count("/") == 1 and key not in usual and not key.startswith("train/")
         if run.is_pretraining or not key.startswith("eval/")
     )
-    chances = {"eval/pointer_loss": "eval/chance_loss"}
-    return [*_CURVES, *((key, key, chances.get(key, ""), "") for key in others)]
+    chances = {x: x[:-4] + "chance_loss" if x.endswith("loss") else "" for x in others}
+    return [*_CURVES, *((x, x, chances[x], "") for x in chances if not x.endswith("chance_loss"))]
 
 
 def _breakdowns(answered: dict[int, list[Example]]) -> dict[str, str]:

@@ -11,10 +11,10 @@ from flax import traverse_util
 
 from pert_jax.data.stages import Stage
 from pert_jax.errors import InputError
-from pert_jax.pretraining.chance import chance_warning
 from pert_jax.runtime import storage
-from pert_jax.runtime.run_layout import rate_folders, seed_folders, seed_name
-from pert_jax.saved.run_folder import CONFUSION_FILE, PREDICTIONS_FILE, RESULTS_FILE, RunFolder
+from pert_jax.runtime.run_layout import RESULTS_FILE, rate_folders, seed_folders, seed_name
+from pert_jax.saved.run_folder import CONFUSION_FILE, PREDICTIONS_FILE, RunFolder
+from pert_jax.training import chance
 from pert_jax.training.metrics import read_metrics
 from pert_jax.training.rollbacks import read_rollbacks, summary
 
@@ -32,23 +32,11 @@ class Run:
     schedule: list[Stage]  # Of a pretraining
     confusion: dict[str, dict[str, int]]  # Of a finished classifier
     mistakes: list[dict[str, Any]]  # Its surest wrong predictions on dev
+    warning: str
 
     @property
     def is_pretraining(self) -> bool:
         return bool({"objective", "objective.name"} & self.settings.keys())
-
-    @property
-    def warning(self) -> str:
-        # Format 1 has no schedule, so a run that was set in epochs counts as finished.
-        planned = self.schedule[-1].last_step if self.schedule else self.settings["train.steps"]
-        steps = max([planned, *(row["step"] for row in self.metrics)])
-        warning = chance_warning(self.metrics, steps, bool(self.settings.get("init_from")))
-        return f"{warning} {summary(read_rollbacks(self.folder))}".strip()
-
-    def has_chance(self, key: str, chance: str) -> bool:
-        """A sum of several losses has no chance line."""
-        is_sum = key.endswith("/loss") and self.curve("train/pointer_loss")[0]
-        return bool(self.curve(chance)[0] and not is_sum)
 
     def curve(self, key: str) -> tuple[list[int], list[float]]:
         rows = [row for row in self.metrics if key in row]
@@ -87,12 +75,32 @@ def _read(name: str, folder: storage.Path) -> Run:
     settings |= {f"model.{key}": getattr(size, key) for key in ("layers", "hidden", "heads")}
     best = folder / seed_name(results["seed"]) if seeds and results else folder
     confusion = _stored(best / CONFUSION_FILE)
-    metrics = read_metrics(run.folder)
+    metrics = list(map(_with_own_chance, read_metrics(run.folder)))
     mistakes = _mistakes(best / PREDICTIONS_FILE) if confusion else []
-    task = run.spec.task
-    return Run(
-        name, run.folder, task, settings, metrics, results, run.schedule, confusion, mistakes
-    )
+    task, warning = run.spec.task, _warning(run, metrics, results)
+    parts = settings, metrics, results, run.schedule, confusion, mistakes, warning
+    return Run(name, run.folder, task, *parts)
+
+
+def _with_own_chance(row: dict[str, Any]) -> dict[str, Any]:
+    """In formats 2 and 3, the `chance_loss` of perlm+mlm is its pointer's."""
+    for split in ("train", "eval"):
+        if f"{split}/pointer_loss" in row and f"{split}/pointer_chance_loss" not in row:
+            row[f"{split}/pointer_chance_loss"] = row.pop(f"{split}/chance_loss", 0)
+    return row
+
+
+def _warning(run: RunFolder, metrics: list[dict[str, Any]], results: dict[str, Any]) -> str:
+    if "task" not in run.config:
+        found = chance.finding(read_metrics(run.folder), run.config, run.planned_steps)
+        notes = [found or chance.heads_at_chance(metrics), summary(read_rollbacks(run.folder))]
+    else:
+        notes = [
+            results.get("problem", ""),
+            "These are scores on the training data." * ("score_kind" in results),
+            "Training did not help: the starting model is kept." * (results.get("step") == 0),
+        ]
+    return " ".join(filter(None, notes))
 
 
 def _mistakes(file: storage.Path) -> list[dict[str, Any]]:

@@ -1,10 +1,12 @@
 """The names of a run folder's parts. They are needed before JAX is imported."""
 
+import re
 from typing import Any
 
 from pert_jax.runtime import storage
 
 CONFIG_FILE = "config.json"  # Of an export too
+RESULTS_FILE, STUDY_FILE = "results.json", "study.json"
 LATEST, BEST = "checkpoints", "best"
 
 
@@ -17,6 +19,10 @@ def seed_name(seed: int) -> str:
     return f"seed-{seed}"
 
 
+def seed_of(folder: storage.Path) -> int:
+    return int(folder.name.removeprefix("seed-"))
+
+
 def rate_name(learning_rate: float) -> str:
     """The folder of one learning rate, in a fine-tuning with several."""
     return f"rate-{learning_rate:g}"
@@ -27,4 +33,4 @@ def rate_folders(folder: storage.Path) -> list[storage.Path]:
 
 
 def seed_folders(folder: storage.Path) -> list[storage.Path]:
-    return [entry for entry in storage.visible_entries(folder) if entry.name.startswith("seed-")]
+    return [x for x in storage.visible_entries(folder) if re.fullmatch(r"seed-\d+", x.name)]

@@ -74,7 +74,10 @@ def export(
 def _with_score_kind(model: SavedModel) -> SavedModel:
     """An earlier release did not record it, and without their paths two files may look alike."""
     data = model.history.get("settings", {}).get("data", {})
-    if WITHHELD in model.history or not data.get("train") or data["train"] != data["eval"]:
+    if data.get("drop_shared_rows") or WITHHELD in model.history:
+        return model
+    file = data.get("train")  # A folder or a data set has splits of its own.
+    if not file or file != data["eval"] or not storage.path(file).suffix:
         return model
     return dataclasses.replace(model, history=model.history | {"score_kind": "training"})
 

@@ -16,7 +16,7 @@ from pert_jax.runtime import storage
 from pert_jax.settings.common import DTYPES
 from pert_jax.tokenization.tokenizer import Tokenizer
 
-EXPORT_VERSION = 3
+EXPORT_VERSION = 4
 MANIFEST_KEY = "pert_jax"  # In transformers' config.json
 EMBEDDING_TASK = "embed"
 _FORMAT_1_CLASSES = {  # That format stored only the task.

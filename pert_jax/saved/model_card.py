@@ -116,6 +116,8 @@ def _usage(model: SavedModel) -> Iterator[str]:
 def _scores(history: dict[str, Any]) -> Iterator[str]:
     if left_out := history.get("left_out_of_training"):
         yield f"\nRows left out of training, because dev or test has them too: {left_out:,}."
+    if shared := history.get("shared_with_training"):
+        yield f"\n**Its scores are too high:** it trained on {shared:,} rows that dev or test has."
     is_training = history.get("score_kind") == "training"
     if is_training:
         yield "\n**It was scored on its own training data.** Expect lower scores on new data."

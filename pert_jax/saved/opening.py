@@ -4,7 +4,7 @@ import dataclasses
 
 from pert_jax.errors import InputError
 from pert_jax.runtime import storage
-from pert_jax.runtime.run_layout import CONFIG_FILE, is_run
+from pert_jax.runtime.run_layout import CONFIG_FILE, RESULTS_FILE, is_run
 from pert_jax.saved import onnx_running, orbax_format, run_folder, transformers_format
 from pert_jax.saved.model import SavedModel
 from pert_jax.saved.replacing import INCOMING
@@ -18,7 +18,7 @@ def open_model(name: str, step: int | None = None, with_mlm_head: bool = False) 
     files = ModelFiles(name)
     config_file = files.find(CONFIG_FILE) or files.find("bert_config.json")
     if config_file is None:
-        if files.folder and (results := files.find(run_folder.RESULTS_FILE)):
+        if files.folder and (results := files.find(RESULTS_FILE)):
             best = storage.read_json(results)["best_run"]  # Of a fine-tuning with several runs
             return _with_test_scores(open_model(str(files.folder / best), step), files, step)
         raise InputError(
@@ -57,7 +57,7 @@ def open_to_run(name: str, step: int | None, dtype: str) -> SavedModel:
 
 def _with_test_scores(model: SavedModel, files: ModelFiles, step: int | None) -> SavedModel:
     """They belong to the checkpoint that dev chose."""
-    file = files.find(run_folder.RESULTS_FILE) if step is None else None
+    file = files.find(RESULTS_FILE) if step is None else None
     results = storage.read_json(file) if file else {}
     if "test" not in results or results["step"] != model.history["step"]:
         return model

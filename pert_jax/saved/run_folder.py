@@ -10,33 +10,32 @@ from pert_jax.data.stages import Stage
 from pert_jax.errors import InputError, Interrupted, PertError
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import say
-from pert_jax.runtime.run_layout import BEST, CONFIG_FILE, LATEST, is_run
+from pert_jax.runtime.run_layout import BEST, CONFIG_FILE, LATEST, RESULTS_FILE
 from pert_jax.saved.model import ModelSpec, SavedModel
 from pert_jax.settings import keys
 from pert_jax.settings.keys import Resume, Settings
+from pert_jax.settings.stored import FORMAT_VERSION, read_config, settings_in
 from pert_jax.tokenization.tokenizer import FOLDER, Tokenizer
 from pert_jax.tokenization.tokenizer_files import load_tokenizer
-from pert_jax.training import checkpoint_files, hosts
+from pert_jax.training import chance, checkpoint_files, hosts
 from pert_jax.training.checkpoint_files import Checkpoint, saved_steps
 from pert_jax.training.metrics import read_metrics
 
-FORMAT_VERSION = 3
-RESULTS_FILE, PREDICTIONS_FILE = "results.json", "predictions.jsonl"
+PREDICTIONS_FILE = "predictions.jsonl"
 TEST_PREDICTIONS_FILE, CONFUSION_FILE = "test_predictions.jsonl", "confusion.json"
+_SPLIT_NOTES = ("score_kind", "left_out_of_training", "shared_with_training")
+_FINGERPRINTED = {"data": "corpus or data set", "init_from": "starting model at init_from"}
 
 
 class RunFolder:
     def __init__(self, folder: storage.Path) -> None:
-        self.folder = folder
-        self.config: dict[str, Any] = {}
-        if (folder / CONFIG_FILE).exists():
-            if not is_run(storage.read_json(folder / CONFIG_FILE)):
-                raise InputError(f"{folder} is not a run folder. Name another --workdir.")
-            self.config = storage.read_versioned(folder / CONFIG_FILE, FORMAT_VERSION)
+        self.folder, self.config = folder, read_config(folder)
         self.steps = saved_steps(folder / LATEST)
         self.best_steps = saved_steps(folder / BEST)
-        self.has_started = bool(self.steps or self.best_steps)
-        if self.has_started and not self.config:
+        # Best weights alone cannot be resumed, unless they are all that is kept of a finished run.
+        is_finished = self.best_steps and (folder / RESULTS_FILE).exists()
+        self.has_started = bool(self.steps or is_finished)
+        if (self.steps or self.best_steps) and not self.config:
             raise InputError(f"{folder} has checkpoints but no {CONFIG_FILE}. Restore that file.")
 
     @property
@@ -45,13 +44,17 @@ class RunFolder:
 
     @property
     def stored_settings(self) -> dict[str, Any]:
-        own = ("format_version", "format", "spec", "fingerprints", "schedule", "lanes")
-        return {key: value for key, value in self.config.items() if key not in own}
+        return settings_in(self.config)
 
     @property
     def schedule(self) -> list[Stage]:
         """A pretraining run's stages. Format 1 has none."""
         return [Stage(**stage) for stage in self.config.get("schedule", ())]
+
+    @property
+    def planned_steps(self) -> int:
+        """Of a pretraining run. It is 0 for one of format 1 whose length was set in epochs."""
+        return self.schedule[-1].last_step if self.schedule else self.config["train"]["steps"]
 
     @property
     def lanes(self) -> int:
@@ -82,14 +85,14 @@ class RunFolder:
                 f"steps out of {LATEST}/."
             )
 
-    def check_schedule(self, settings: Any, steps: int) -> None:
-        """Another schedule must have steps left to act on, or the records would be false."""
-        if not self.has_started:
-            return
-        if changes := self._changes(settings, Resume.ANNOUNCED):
-            if self.steps and self.steps[-1] >= steps:
-                self.refuse(f"{changes}, and it has already trained {self.steps[-1]:,} steps")
+    def check_schedule(self, settings: Any, steps: int) -> bool:
+        """Whether it has changed. It must have steps left to act on, or the records would lie."""
+        changes = self._changes(settings, Resume.ANNOUNCED) if self.has_started else ""
+        if changes:
+            if (done := self.steps[-1] if self.steps else steps) >= steps:
+                self.refuse(f"{changes}, and it has already trained {done:,} steps")
             say(f"Continuing with another {changes}.")
+        return bool(changes)
 
     def _changes(self, settings: Any, kind: Resume) -> str:
         changes = keys.changed_keys(self.settings(type(settings)), settings)
@@ -112,10 +115,11 @@ class RunFolder:
         if self.has_started:
             for what, before in self.config["fingerprints"].items():
                 if fingerprints.get(what) != before:
-                    self.refuse("corpus or data set" if what == "data" else what)
+                    self.refuse(_FINGERPRINTED.get(what, what))
         config = {
             "format_version": FORMAT_VERSION,
             "format": "run",
+            "recipe": settings.origin.recipe,
             **keys.to_json(settings),
             "spec": dataclasses.asdict(spec),
             "fingerprints": fingerprints,
@@ -172,11 +176,23 @@ class RunFolder:
             if row["step"] == step and name.startswith("eval/")
         }
         history = {"settings": self.stored_settings, "step": step, "scores": scores}
+        history |= self._caveats(step)
         spec, reached = self.spec, [x.seq_len for x in self.schedule if x.first_step < step]
         if reached and not self.config["init_from"]:  # It may still be in a short stage.
             spec = dataclasses.replace(spec, trained_positions=max(reached))
         spec, params = spec.in_own_scale(params)
         return SavedModel(str(self.folder), spec, self.tokenizer(), params, history)
+
+    def _caveats(self, step: int) -> dict[str, Any]:
+        """What a reader of this step's scores must know."""
+        if "task" not in self.config:
+            rows = [row for row in read_metrics(self.folder) if row["step"] <= step]
+            problem = chance.finding(rows, self.stored_settings, self.planned_steps)
+            return {"problem": problem} if problem else {}
+        file = self.folder / RESULTS_FILE
+        results = storage.read_json(file) if file.exists() else {}
+        names = [*_SPLIT_NOTES, *["problem"] * (results.get("step") == step)]
+        return {name: results[name] for name in names if name in results}
 
     def checkpoint(self, step: int | None = None) -> Checkpoint:
         """Without a `step`, the best or else the latest that is whole."""

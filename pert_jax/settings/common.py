@@ -1,18 +1,12 @@
 """The keys that pretraining and fine-tuning share."""
 
 import dataclasses
-from typing import Any
 
-from pert_jax.settings.keys import Resume, key
+from pert_jax.settings.keys import Origin, Resume, key
 
-LATEST_RECIPE = 2
 SHORTEST_SEQUENCE, LONGEST_SEQUENCE = 16, 8192
 DTYPES = ("float32", "bfloat16")
 FREE, ANNOUNCED = Resume.FREE, Resume.ANNOUNCED
-
-
-def seq_len_key(default: int) -> Any:
-    return key(default, "Tokens per sequence", low=SHORTEST_SEQUENCE, high=LONGEST_SEQUENCE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +21,7 @@ class Continued:
     init_from: str = key(
         "", "A model to start from. Its family, size and tokenizer replace the config's"
     )
+    origin: Origin = dataclasses.field(default=Origin(), kw_only=True, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,12 +94,13 @@ class ModelSettings:
 class TrainSettings:
     steps: int = key(
         0,
-        "The length of the run, over all stages. Overriding it clears `train.epochs`",
+        "The length of the run, over all stages. Setting it clears `train.epochs`. If both are 0, "
+        "a fine-tuning works its length out",
         high=2**31 - 2,
         resume=ANNOUNCED,
     )
     epochs: float = key(
-        0.0, "The length of the run in epochs. Overriding it clears `train.steps`", resume=ANNOUNCED
+        0.0, "The length of the run in epochs. Setting it clears `train.steps`", resume=ANNOUNCED
     )
     batch_size: int = key(
         32,
@@ -116,8 +112,8 @@ class TrainSettings:
     microbatch_size: int = key(
         32,
         "The most sequences that a device takes at once; larger batches use gradient accumulation. "
-        "A short stage takes the same number of tokens, and a CPU takes at most 4,096",
-        low=1,
+        "A short stage takes the same number of tokens, and a CPU takes at most 4,096. 0 means as "
+        "many as hold 4,096 tokens",
         resume=FREE,
     )
     optimizer: str = key(
@@ -126,8 +122,12 @@ class TrainSettings:
         "the other weights",
         one_of=("adamw", "muon"),
     )
-    learning_rate: float = key(
-        1e-4, "The peak learning rate, which then decays linearly to zero", resume=ANNOUNCED
+    learning_rate: float | None = key(
+        None,
+        "The peak learning rate, which then decays linearly to zero. If unset, it is worked out "
+        "from the model and the batch",
+        kind=float,
+        resume=ANNOUNCED,
     )
     position_rate_factor: float = key(
         1.0, "Multiplies the learning rate of the position embeddings and the pointer's bias"
@@ -160,11 +160,13 @@ class TrainSettings:
         "Stops the job if JAX finds another kind of device",
         one_of=("", "cpu", "gpu", "tpu"),
         resume=FREE,
+        is_kept=False,
     )
     max_minutes: float = key(
         0.0,
         "Saves and stops, with exit 75, this long after the command began. 0 means no limit",
         resume=FREE,
+        is_kept=False,
     )
     log_every: int = key(100, "Steps between lines of `metrics.jsonl`", low=1, resume=FREE)
     eval_every: int = key(
@@ -189,13 +191,16 @@ class TrainSettings:
         resume=FREE,
     )
     profile_steps: tuple[int, ...] = key(
-        (), "The first and last step of a profiler trace, such as `'(10, 12)'`", resume=FREE
+        (),
+        "The first and last step of a profiler trace, such as `'(10, 12)'`",
+        resume=FREE,
+        is_kept=False,
     )
 
     @property
     def problem(self) -> str | None:
-        if bool(self.steps) == bool(self.epochs):
-            return "Set one of train.steps and train.epochs above 0, and the other to 0."
+        if self.steps and self.epochs:
+            return "Set one of train.steps and train.epochs, and leave the other at 0."
         traced = self.profile_steps
         if traced and not (len(traced) == 2 and 1 <= traced[0] <= traced[1]):
             return 'train.profile_steps must be a first and a last step, such as "(10, 12)".'

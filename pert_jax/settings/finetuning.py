@@ -5,14 +5,14 @@ from typing import Any
 
 from pert_jax.settings.common import (
     FREE,
-    LATEST_RECIPE,
+    LONGEST_SEQUENCE,
+    SHORTEST_SEQUENCE,
     Continued,
     Encoded,
     ModelSettings,
     Seeded,
     TokenizerSettings,
     TrainSettings,
-    seq_len_key,
 )
 from pert_jax.settings.keys import key
 
@@ -122,11 +122,18 @@ class TaskOptions(Encoded):
 class TaskFiles(TaskOptions):
     train: str = key("", "The training file", resume=FREE)
     eval: str = key("", "The dev file. If empty, some training data is held out", resume=FREE)
-    seq_len: int = seq_len_key(128)
+    seq_len: int = key(
+        0,
+        "The most tokens in an input. 0 means as many as the model has been trained on",
+        high=LONGEST_SEQUENCE,
+    )
     max_train_examples: int = key(0, "Trains on a fixed random sample of this size. 0 means all")
     max_eval_examples: int = key(0, "Scores a fixed random sample of this size. 0 means all")
-    stratify: bool = key(
-        False, "Holds out the same share of each class. Every fine-tuning config turns it on"
+    stratify: bool = key(True, "Holds out the same share of each class")
+    drop_shared_rows: bool = key(
+        True,
+        "Leaves out of training the rows that the dev or the test data has too. Published scores "
+        "usually do not",
     )
     class_weights: float = key(
         0.0,
@@ -134,6 +141,14 @@ class TaskFiles(TaskOptions):
         "0.5 is gentler",
         high=1,
     )
+
+    @property
+    def problem(self) -> str | None:
+        if 0 < self.seq_len < SHORTEST_SEQUENCE:
+            return (
+                f"data.seq_len is {self.seq_len}. Use {SHORTEST_SEQUENCE} or more, or leave it out."
+            )
+        return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,7 +161,7 @@ class TaskPlan:
     """A fine-tuning inside another job, which supplies the model and the tokenizer."""
 
     data: TaskFiles = TaskFiles()
-    train: TrainSettings = TrainSettings(steps=1000)
+    train: TrainSettings = TrainSettings(microbatch_size=0)
     dropout: float = key(0.1, "Dropout in this fine-tuning", high=0.9)
 
 
@@ -163,7 +178,7 @@ class FinetuneSettings(Continued, Seeded):
     )
     data: TaskData = TaskData()
     model: ModelSettings = ModelSettings()
-    train: TrainSettings = TrainSettings()
+    train: TrainSettings = TrainSettings(microbatch_size=0)
     patience: int = key(
         0, "Stops after this many evaluations without a better dev score. 0 means never"
     )
@@ -177,12 +192,5 @@ class FinetuneSettings(Continued, Seeded):
     best_score: str = key(
         "",
         "The dev score that picks the checkpoint, the seed and the rate, such as `f1`. If empty, "
-        "the task's usual one",
-    )
-    recipe_version: int = key(
-        1,
-        "The version of the values that a shipped config sets. They all set 2",
-        low=1,
-        high=LATEST_RECIPE,
-        resume=FREE,
+        "it follows the task and the data",
     )

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from pert_jax.errors import InputError
+from pert_jax.runtime.console import say
 
 Settings = TypeVar("Settings")
 REQUIRED = "<required>"  # A config gives a string key this value to make the user set it.
@@ -32,6 +33,8 @@ class Key:
     resume: Resume = Resume.REFUSED
     takes_plugin: bool = False  # A user's own objective or task may replace the name.
     has_pairs: bool = False  # The value is a tuple of (path, share) pairs.
+    kind: type = bool  # The type of a key whose default is None
+    is_kept: bool = True  # A resumed run keeps its stored value unless the user gives another.
 
     @property
     def allowed(self) -> str:
@@ -48,6 +51,14 @@ class StoredPlugin:
     keys: dict[str, Any]
 
 
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Where the values came from. It is not a key."""
+
+    recipe: str = ""  # The shipped config that they start from, such as "base:fast"
+    own_keys: frozenset[str] = frozenset()  # Set by the user: in a config file, or as an override
+
+
 def key(default: Any, help: str, *, low: float = 0, **declared: Any) -> Any:
     """A dataclass field. `declared` holds other fields of `Key`."""
     return dataclasses.field(default=default, metadata={"key": Key(help, low, **declared)})
@@ -57,7 +68,7 @@ def declared_keys(
     settings: Any, prefix: str = "", inherited: Resume | None = None
 ) -> Iterator[tuple[str, Key, Any]]:
     """Each key's dotted name, declaration and value. A plugin's own fields are keys too."""
-    for field in _fields(settings):
+    for field in key_fields(settings):
         name, value = prefix + field.name, getattr(settings, field.name)
         declared = field.metadata.get("key", Key())
         if inherited is not None:
@@ -98,7 +109,7 @@ def check(settings: Any, prefix: str = "") -> None:
 
 def updated(settings: Settings, values: Mapping[str, Any], prefix: str = "") -> Settings:
     """A copy with nested `values`, each converted to its key's type."""
-    fields, changes = {field.name: field for field in _fields(settings)}, {}
+    fields, changes = {field.name: field for field in key_fields(settings)}, {}
     for name, value in values.items():
         if name not in fields:
             raise InputError(f"There is no config key {prefix}{name}. Remove it.")
@@ -110,9 +121,18 @@ def updated(settings: Settings, values: Mapping[str, Any], prefix: str = "") -> 
         elif declared.has_pairs:
             changes[name] = _pairs(prefix + name, value)
         else:
-            changes[name] = _converted(prefix + name, value, before, fields[name].type)
+            changes[name] = _converted(prefix + name, value, before, fields[name])
     original: Any = settings
     return dataclasses.replace(original, **changes) if changes else settings
+
+
+def with_values(settings: Settings, values: Mapping[str, Any]) -> Settings:
+    """A copy with `values`, by dotted key."""
+    for name, value in values.items():
+        for part in reversed(name.split(".")):
+            value = {part: value}
+        settings = updated(settings, value)
+    return settings
 
 
 def to_json(settings: Any) -> dict[str, Any]:
@@ -120,7 +140,7 @@ def to_json(settings: Any) -> dict[str, Any]:
     if isinstance(settings, StoredPlugin):
         return {"name": settings.name, **settings.keys}
     values = {}
-    for field in _fields(settings):
+    for field in key_fields(settings):
         value, declared = getattr(settings, field.name), field.metadata.get("key", Key())
         if _is_section(value, declared):
             value = ({"name": value.name} if declared.takes_plugin else {}) | to_json(value)
@@ -136,6 +156,14 @@ def changed_keys(before: Any, now: Any) -> Iterator[tuple[str, Resume, str]]:
             yield name, declared.resume, f"{name} ({old.get(name)!r}, now {value!r})"
 
 
+def say_chosen(asked: Any, found: Any, prefix: str = "") -> None:
+    """Names the values that were worked out, as the user would set them."""
+    before = {name: value for name, _, value in declared_keys(asked, prefix)}
+    chosen = [f"{name}={x}" for name, _, x in declared_keys(found, prefix) if x != before[name]]
+    if chosen:
+        say(f"Chosen for this model and data: {', '.join(chosen)}.")
+
+
 def with_code(stored: Any, plugins: Iterable[Any]) -> Any:
     """A stored objective or task, ready to run. A user's own needs its code among `plugins`."""
     if not isinstance(stored, StoredPlugin):
@@ -149,8 +177,9 @@ def with_code(stored: Any, plugins: Iterable[Any]) -> Any:
     )
 
 
-def _fields(settings: Any) -> tuple[dataclasses.Field, ...]:
-    return dataclasses.fields(settings) if dataclasses.is_dataclass(settings) else ()
+def key_fields(settings: Any) -> tuple[dataclasses.Field, ...]:
+    fields = dataclasses.fields(settings) if dataclasses.is_dataclass(settings) else ()
+    return tuple(field for field in fields if field.type is not Origin)
 
 
 def _is_section(value: Any, declared: Key) -> bool:
@@ -158,7 +187,7 @@ def _is_section(value: Any, declared: Key) -> bool:
 
 
 def _check_problems(settings: Any) -> None:
-    for field in _fields(settings):
+    for field in key_fields(settings):
         _check_problems(getattr(settings, field.name))
     if problem := getattr(settings, "problem", None):
         raise InputError(problem)
@@ -188,13 +217,15 @@ def _pairs(name: str, value: Any) -> tuple[tuple[str, float], ...]:
     )
 
 
-def _converted(name: str, value: Any, before: Any, annotation: Any) -> Any:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+def _converted(name: str, value: Any, before: Any, field: dataclasses.Field) -> Any:
+    is_number, annotation = isinstance(value, numbers.Real) and type(value) is not bool, field.type
+    if value is None and annotation in (bool | None, float | None):
+        return None
     if annotation == bool | None or isinstance(before, bool):
         wanted = "True or False"
-        if value in (True, False) or (value is None and annotation == bool | None):
-            return None if value is None else bool(value)
-    elif isinstance(before, float) or (is_number and annotation in (float, "float")):
+        if value in (True, False):
+            return bool(value)
+    elif isinstance(before, float) or (is_number and annotation in (float, "float", float | None)):
         wanted = "a number"
         if is_number:
             return float(value)

@@ -1,25 +1,22 @@
 """Config files and ConfigDicts. Each is checked here, once, into frozen settings."""
 
 import contextlib
-import contextvars
 import dataclasses
 import inspect
 import os
 import pathlib
-import re
 import runpy
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict, FieldReference, config_dict
 
 from pert_jax.errors import InputError
 from pert_jax.settings import keys
-from pert_jax.settings.common import LATEST_RECIPE
 from pert_jax.settings.finetuning import FinetuneSettings
 from pert_jax.settings.keys import Settings
-from pert_jax.settings.overrides import Overrides, override
+from pert_jax.settings.overrides import Overrides, as_own, override
 from pert_jax.settings.pretraining import PretrainSettings
 from pert_jax.settings.study import StudySettings
 
@@ -32,15 +29,55 @@ _KINDS: dict[type, tuple[str, str, str]] = {  # A key that only this kind has, i
 _PACKAGE = pathlib.Path(__file__).parents[1]
 # A wheel carries the configs inside the package; a checkout has them beside it.
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+# A user's own file may lie beside these in a checkout.
+_SHIPPED_NAMES = (
+    *("tiny", "mini", "base", "large", "adapt", "distill", "study"),
+    *("classify", "regress", "multilabel", "ner", "qa", "word_order", "embed"),
+)
 
 
-@dataclasses.dataclass
-class _WantedRecipe:
-    version: int
-    was_read: bool = False
+class Recipe(ConfigDict):
+    """A ConfigDict that tells the values that we ship from those that the user has since set."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        self.__dict__.update(shipped_keys=set(), shipped_as="")
+        super().__init__(*arguments, **options)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        self.shipped_keys.discard(key)
+
+    # A copy is made by setting every key, so each way to make one must restore the marks.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.__dict__.update(
+            shipped_keys=set(state["shipped_keys"]), shipped_as=state["shipped_as"]
+        )
+
+    def copy_and_resolve_references(self, visit_map: Any = None) -> ConfigDict:
+        copy = super().copy_and_resolve_references(visit_map)
+        copy.__dict__.update(shipped_keys=set(self.shipped_keys), shipped_as=self.shipped_as)
+        return copy
 
 
-_WANTED = contextvars.ContextVar[_WantedRecipe]("recipe")
+def mark_shipped(config: ConfigDict, names: Iterable[str], recipe: str) -> None:
+    """The values of these dotted keys are ours, and belong to the config named `recipe`."""
+    for name in names:
+        section, _, leaf = name.rpartition(".")
+        if isinstance(owner := config[section] if section else config, Recipe):
+            owner.shipped_keys.add(leaf)
+    if isinstance(config, Recipe):
+        config.__dict__["shipped_as"] = recipe
+
+
+def _leaves(config: ConfigDict, prefix: str = "") -> Iterator[tuple[str, bool]]:
+    """Each dotted key, and whether its value is the user's."""
+    for name, value in config.items():
+        if isinstance(value, ConfigDict):
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, not isinstance(config, Recipe) or name not in config.shipped_keys
 
 
 def load(kind: type[Settings], config: Config, overrides: Overrides = ()) -> Settings:
@@ -49,35 +86,7 @@ def load(kind: type[Settings], config: Config, overrides: Overrides = ()) -> Set
 
 def load_any(kinds: tuple[type, ...], config: Config, overrides: Overrides = ()) -> Any:
     """Settings of one of `kinds`."""
-    with recipe(asked_version(overrides) or LATEST_RECIPE):
-        return override(read_settings(kinds, config), overrides)
-
-
-def asked_version(overrides: Overrides) -> int | None:
-    """An override of `recipe_version`, which the config file must know of when it runs."""
-    if isinstance(overrides, Mapping):
-        version = overrides.get("recipe_version")
-    else:
-        flags = re.findall(r"(?:^|\0)--config\.recipe_version[=\0](\d+)", "\0".join(overrides))
-        version = int(flags[-1]) if flags else None
-    return version if version in range(1, LATEST_RECIPE + 1) else None
-
-
-@contextlib.contextmanager
-def recipe(version: int) -> Iterator[_WantedRecipe]:
-    """Config files call pert_jax.config themselves, so the version reaches it this way."""
-    before = _WANTED.set(wanted := _WantedRecipe(version))
-    try:
-        yield wanted
-    finally:
-        _WANTED.reset(before)
-
-
-def recipe_version() -> int:
-    """For a config whose values depend on it."""
-    wanted = _WANTED.get(_WantedRecipe(LATEST_RECIPE))
-    wanted.was_read = True
-    return wanted.version
+    return override(read_settings(kinds, config), overrides)
 
 
 def plugins_in(*configs: Config | None) -> list[Any]:
@@ -105,18 +114,22 @@ def read_config(argument: str) -> ConfigDict:
         ) from None
     if not isinstance(config, ConfigDict):
         raise InputError(f"get_config() in {argument} must return a ConfigDict.")
+    # A checkout's copy is the shipped config too, beside a package that was installed from it.
+    if file.stem in _SHIPPED_NAMES and file.read_bytes() == _shipped()[file.stem].read_bytes():
+        mark_shipped(config, dict(_leaves(config)), f"{file.stem}:{variant}".removesuffix(":"))
     return config
 
 
 def as_config(settings: Any) -> ConfigDict:
-    config = ConfigDict()
-    for field in dataclasses.fields(settings):
-        value = getattr(settings, field.name)
-        if field.metadata.get("key", keys.Key()).takes_plugin:
+    config = Recipe()
+    for field in keys.key_fields(settings):
+        value, declared = getattr(settings, field.name), field.metadata.get("key", keys.Key())
+        if declared.takes_plugin:
             value = FieldReference(value, field_type=object)
         elif dataclasses.is_dataclass(value):
             value = as_config(value)
-        config[field.name] = config_dict.placeholder(bool) if value is None else value
+        config[field.name] = config_dict.placeholder(declared.kind) if value is None else value
+    config.shipped_keys.update(config.keys())
     return config.lock()
 
 
@@ -137,11 +150,17 @@ def read_settings(kinds: tuple[type, ...], config: Config) -> Any:
     if kind not in kinds:
         _, purpose, command = _KINDS[kind]
         raise InputError(f"{name} is a {purpose} config. Give it to `{command}`.")
-    return keys.updated(kind(), config.to_dict())
+    origin = keys.Origin(vars(config).get("shipped_as", ""))
+    settings = keys.updated(kind(origin=origin), config.to_dict())
+    return as_own(settings, [name for name, is_own in _leaves(config) if is_own])
+
+
+def _shipped() -> dict[str, pathlib.Path]:
+    return {file.stem: file for file in sorted(_SHIPPED.rglob("*.py"))}
 
 
 def _find(name: str) -> pathlib.Path:
-    shipped = {file.stem: file for file in sorted(_SHIPPED.rglob("*.py"))}
+    shipped = _shipped()
     file = pathlib.Path(name).expanduser()
     if file.is_file():
         return file

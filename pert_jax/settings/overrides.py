@@ -1,9 +1,10 @@
 """Changes to a config's values: `--config.KEY=VALUE` flags, or a dict of dotted keys."""
 
+import dataclasses
 import difflib
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from absl import flags
@@ -16,30 +17,41 @@ from pert_jax.settings.keys import Settings
 
 Overrides = Mapping[str, Any] | Sequence[str]
 _PREFIXES = ("--config.", "--noconfig.")
+_ALTERNATIVES = ("train.steps", "train.epochs"), ("data.source", "data.mixture")
 
 
 def override(settings: Settings, overrides: Overrides) -> Settings:
     """Applies the overrides, and checks the result."""
     values = parse_overrides(settings, overrides)
+    if values.get("data.source") and values.get("data.mixture"):
+        raise InputError("Set data.source or data.mixture, not both.")
     # Shallower keys first: an objective's own keys exist only once it is set.
     for name in sorted(values, key=lambda each: str(each).count(".")):
         _require_known(name, _key_names(settings))
-        if name == "data.source" and values[name] and values.get("data.mixture"):
-            raise InputError("Set data.source or data.mixture, not both.")
-        *sections, leaf = name.split(".")
-        change = {leaf: values[name]}
-        other = {"steps": "epochs", "epochs": "steps"}.get(leaf)
-        if other and sections[-1:] == ["train"] and ".".join([*sections, other]) not in values:
-            change[other] = 0  # It replaces the config's own way to set the length.
-        if name == "data.source" and values[name]:
-            change["mixture"] = ()  # It would be used in place of this.
-        for section in reversed(sections):
-            change = {section: change}
-        if name == "train.learning_rate" and hasattr(settings, "rate_times_hidden"):
-            change["rate_times_hidden"] = values.get("rate_times_hidden", 0)  # Even for a rate of 0
-        settings = keys.updated(settings, change)
+        settings = keys.with_values(settings, {name: values[name]})
+    settings = as_own(settings, values)
     keys.check(settings)
     return settings
+
+
+def as_own(settings: Any, names: Collection[str]) -> Any:
+    """Marks these keys as set by the user. Each replaces the other way to say the same thing."""
+    values = {name: value for name, _, value in keys.declared_keys(settings)}
+    others = {alternative_to(name) for name in names if values.get(name)}
+    cleared = {name: type(values[name])() for name in others & values.keys() - set(names)}
+    origin = dataclasses.replace(
+        settings.origin, own_keys=settings.origin.own_keys | {*names, *cleared}
+    )
+    return dataclasses.replace(keys.with_values(settings, cleared), origin=origin)
+
+
+def alternative_to(name: str) -> str:
+    """Such as probe.train.epochs for probe.train.steps. It is empty for most keys."""
+    for pair in _ALTERNATIVES:
+        for one, other in (pair, pair[::-1]):
+            if name.endswith(one):
+                return name.removesuffix(one) + other
+    return ""
 
 
 def parse_overrides(settings: Any, overrides: Overrides) -> Mapping[str, Any]:
@@ -56,7 +68,10 @@ def check_names(arguments: Sequence[str], *every: Any) -> None:
 
 def parse_flags(settings: Any, arguments: Sequence[str]) -> dict[str, Any]:
     """The flags' values, by dotted key. Of a repeated flag, the later counts."""
-    defaults = {name: value for name, _, value in keys.declared_keys(settings)}
+    defaults = {
+        name: declared.kind() if value is None else value
+        for name, declared, value in keys.declared_keys(settings)
+    }
     values: dict[str, Any] = {}
     for flag in _grouped(arguments):
         _require_known(name := _name_of(flag), list(defaults))
@@ -88,7 +103,7 @@ def _parse(flag: list[str], name: str, default: Any) -> Any:
     for each in sections:
         section[each] = ConfigDict()
         section = section[each]
-    section[leaf] = False if default is None else default
+    section[leaf] = default
     argv, parser = ["pert-jax", *flag], flags.FlagValues()
     try:
         config_flags.DEFINE_config_dict("config", config, flag_values=parser, sys_argv=argv)

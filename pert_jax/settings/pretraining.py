@@ -9,7 +9,7 @@ from pert_jax.errors import InputError
 from pert_jax.settings.common import (
     ANNOUNCED,
     FREE,
-    LATEST_RECIPE,
+    LONGEST_SEQUENCE,
     SHORTEST_SEQUENCE,
     Continued,
     Encoded,
@@ -17,7 +17,6 @@ from pert_jax.settings.common import (
     Seeded,
     TokenizerSettings,
     TrainSettings,
-    seq_len_key,
 )
 from pert_jax.settings.finetuning import TaskPlan
 from pert_jax.settings.keys import key
@@ -59,7 +58,7 @@ class CorpusSettings(Encoded, TokenizerSettings):
         has_pairs=True,
     )
     eval: str = key("", "A held-out corpus of your own, for the `eval/` scores", resume=FREE)
-    seq_len: int = seq_len_key(512)
+    seq_len: int = key(512, "Tokens per sequence", low=SHORTEST_SEQUENCE, high=LONGEST_SEQUENCE)
     text_field: str = key("text", "The field or column that holds a record's text", resume=FREE)
     word_separator: str = key("", "The separator between words in a pre-segmented corpus")
     eval_fraction: float = key(0.01, "The share of documents that is held out", high=0.5)
@@ -173,7 +172,7 @@ class PretrainRecipe(Continued, Seeded):
     mlm: MlmSettings = MlmSettings()
     perlm_mlm: PerlmMlmSettings = PerlmMlmSettings()
     mac: MacSettings = MacSettings()
-    train: TrainSettings = TrainSettings()
+    train: TrainSettings = TrainSettings(learning_rate=1e-4)
 
     def __post_init__(self) -> None:
         if self.stages != "auto":
@@ -182,7 +181,6 @@ class PretrainRecipe(Continued, Seeded):
 
 @dataclasses.dataclass(frozen=True)
 class ProbeSettings(TaskPlan):
-    train: TrainSettings = TrainSettings(epochs=3, learning_rate=5e-5)
     task: Any = key(
         "classify",
         "With `probe.data.train`, a copy of the model is fine-tuned on this task at intervals, and "
@@ -210,23 +208,29 @@ class PretrainSettings(PretrainRecipe):
     teacher: str = key("", "The model that `distill` follows", resume=FREE)
     rate_times_hidden: float = key(
         0.0,
-        "If `train.learning_rate` is 0, the rate is this divided by the model's hidden size. "
-        "Overriding `train.learning_rate` clears it",
-        resume=ANNOUNCED,
+        "If `train.learning_rate` is unset, the rate for a step of 4,096 tokens is this divided by "
+        "the model's hidden size",
+    )
+    max_epochs: float = key(
+        0.0,
+        "Cuts a length that you did not set to this many passes over the corpus. 0 means no limit",
+    )
+    stop_at_chance: bool = key(
+        True, "Saves and exits 1 if the model is at chance well past its warm-up", resume=FREE
     )
     eval_at_start: bool = key(
         False, "Evaluates at step 0 too, to show before and after", resume=FREE
     )
     probe: ProbeSettings = key(ProbeSettings(), "", resume=FREE)
-    recipe_version: int = key(
-        1,
-        "The version of the values that `:fast` and `adapt` set. They set 2",
-        low=1,
-        high=LATEST_RECIPE,
-    )
 
     @property
     def problem(self) -> str | None:
+        if not (self.train.steps or self.train.epochs):
+            return "Set the length of the run, as train.steps or train.epochs."
+        if {"rate_times_hidden", "train.learning_rate"} <= self.origin.own_keys and (
+            self.rate_times_hidden and self.train.learning_rate is not None
+        ):
+            return "Set rate_times_hidden or train.learning_rate, not both."
         if self.teacher and self.objective != "distill":
             return "Only the objective distill has a teacher. Use --config=distill."
         if self.objective == "distill" and not self.teacher:

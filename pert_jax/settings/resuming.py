@@ -1,42 +1,74 @@
-"""A run that began with an earlier version of a shipped recipe keeps that version's values."""
+"""A run keeps the values that it began with, except those that the user changes."""
 
 from typing import Any
 
 from pert_jax.runtime import run_layout, storage
 from pert_jax.runtime.console import say
 from pert_jax.settings import keys, loading
-from pert_jax.settings.common import LATEST_RECIPE
-from pert_jax.settings.finetuning import FinetuneSettings
-from pert_jax.settings.overrides import Overrides, override, parse_overrides
+from pert_jax.settings.overrides import Overrides, override
+from pert_jax.settings.stored import FORMAT_VERSION, read_config, settings_in, upgraded
+from pert_jax.settings.study import StudySettings
+
+# Formats 1 to 3 do not name their config. These keys tell the shipped ones apart.
+_TELLING = ("task", "model.family", "model.layers", "model.hidden", "train.optimizer")
+_MOST_TOLD = 12
 
 
 def settings_for(
     kinds: tuple[type, ...], config: loading.Config, overrides: Overrides, folder: storage.Path
 ) -> Any:
-    """The settings of a run in `folder`, new or not. It needs no JAX."""
-    homes = [folder, *run_layout.rate_folders(folder)]
-    runs = (run for home in homes for run in (home, *run_layout.seed_folders(home)))
-    started = list(filter(None, map(_started, runs)))
-    version = min((each.get("recipe_version", 1) for each in started), default=LATEST_RECIPE)
-    with loading.recipe(loading.asked_version(overrides) or version) as wanted:
-        settings = loading.read_settings(kinds, config)
-    values = parse_overrides(settings, overrides)
-    if wanted.was_read and wanted.version == version < LATEST_RECIPE:
-        say(f"{folder} began with version {version} of its recipe, and keeps its values.")
-    if started and isinstance(settings, FinetuneSettings):
-        stratify = started[0]["data"].get("stratify", False)  # Formats 1 and 2 did not.
-        settings = keys.updated(settings, {"data": {"stratify": stratify}})
-    return override(settings, values)
+    """The settings of a run or a study in `folder`, new or not. It needs no JAX."""
+    asked = loading.load_any(kinds, config, overrides)
+    record, stored = _stored(folder, is_study=isinstance(asked, StudySettings))
+    # Under another config, the run's own check names the difference.
+    if not stored or ("task" in stored) != hasattr(asked, "task"):
+        return asked
+    if record.get("recipe", asked.origin.recipe) != asked.origin.recipe:
+        return asked
+    before = {name: x for name, _, x in keys.declared_keys(keys.updated(type(asked)(), stored))}
+    given = asked.origin.own_keys | set(() if "recipe" in record else _TELLING)
+    now = {name: x for name, declared, x in keys.declared_keys(asked) if declared.is_kept}
+    kept = {
+        name: before[name]
+        for name in now
+        if name not in given and before.get(name, now[name]) != now[name]
+        if not _is_replaced(name, stored, now, before, given)
+    }
+    if kept:
+        told = [f"{name}={value}" for name, value in kept.items()]
+        more = f", and {len(told) - _MOST_TOLD} more" if told[_MOST_TOLD:] else ""
+        say(f"{folder} keeps the values that it began with: {', '.join(told[:_MOST_TOLD])}{more}.")
+    return override(keys.with_values(asked, kept), {})
 
 
-def _started(folder: storage.Path) -> dict[str, Any]:
-    """The config of a run that has a checkpoint, or else nothing."""
-    if not (folder / run_layout.CONFIG_FILE).exists():
-        return {}
-    config = storage.read_json(folder / run_layout.CONFIG_FILE)
-    has_started = any(
-        entry.name.isdecimal()
-        for saved in (run_layout.LATEST, run_layout.BEST)
-        for entry in storage.visible_entries(folder / saved)
-    )
-    return config if run_layout.is_run(config) and has_started else {}
+def _is_replaced(
+    name: str, stored: dict[str, Any], now: dict[str, Any], before: dict[str, Any], given: Any
+) -> bool:
+    """A folder holds no code for a user's own class, and another probe needs its own values."""
+    section = name.partition(".")[0]
+    if section in ("task", "objective", "own_objective"):
+        return not isinstance(stored.get(section, ""), str)
+    probed = {"probe.task", "probe.data.train"} & given
+    return section == "probe" and any(now[each] != before[each] for each in probed)
+
+
+def _stored(folder: storage.Path, is_study: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The record and the settings of what has begun in `folder`. Both are empty if nothing has."""
+    if is_study:
+        if not (folder / run_layout.STUDY_FILE).exists():
+            return {}, {}
+        study = storage.read_versioned(folder / run_layout.STUDY_FILE, FORMAT_VERSION)
+        return study, upgraded(study["settings"])
+    for home in (folder, *run_layout.rate_folders(folder)):
+        for run in (home, *run_layout.seed_folders(home)):
+            if (config := read_config(run)) and _has_checkpoint(run):
+                settings = settings_in(config)
+                if run != home:  # The first seed's run may be gone.
+                    settings["seed"] = min(map(run_layout.seed_of, run_layout.seed_folders(home)))
+                return config, settings
+    return {}, {}
+
+
+def _has_checkpoint(run: storage.Path) -> bool:
+    homes = [run_layout.LATEST, *[run_layout.BEST] * (run / run_layout.RESULTS_FILE).exists()]
+    return any(x.name.isdecimal() for home in homes for x in storage.visible_entries(run / home))

@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any
 
 from pert_jax.errors import InputError
-from pert_jax.settings.common import FREE
-from pert_jax.settings.finetuning import FinetuneSettings, TaskData, TaskPlan
+from pert_jax.settings.common import FREE, TrainSettings
+from pert_jax.settings.finetuning import FinetuneSettings, TaskData, TaskFiles, TaskPlan
 from pert_jax.settings.keys import check, key
 from pert_jax.settings.pretraining import (
     CorpusSettings,
@@ -22,6 +22,8 @@ _FEW = "-few"  # Ends the name of a task's variant with few labels
 
 @dataclasses.dataclass(frozen=True)
 class StudyTask(TaskPlan):
+    data: TaskFiles = TaskFiles(seq_len=128, stratify=False)
+    train: TrainSettings = TrainSettings(steps=1000, learning_rate=1e-4)
     few_labels: int = key(0, "Also fine-tunes on only this many examples. 0 means that it does not")
     few_steps: int = key(100, "The length of that fine-tuning", low=1, high=2**31 - 2)
 
@@ -119,7 +121,9 @@ class StudySettings(PretrainRecipe):
         if model in self.ablated:
             recipe["perlm"], model = self._ablated(model), PERLM
         is_own = model == getattr(self.own_objective, "name", None)
-        return PretrainSettings(**recipe, objective=self.own_objective if is_own else model)
+        objective = self.own_objective if is_own else model
+        # A model that stays at chance is a finding of the study, and must not end it.
+        return PretrainSettings(**recipe, objective=objective, stop_at_chance=False)
 
     def finetuning(self, name: str, tokenizer: str, init_from: str = "") -> FinetuneSettings:
         task = name.removesuffix(_FEW)
@@ -131,7 +135,9 @@ class StudySettings(PretrainRecipe):
             data = dataclasses.replace(data, max_train_examples=plan.few_labels)
             period = -(-plan.few_steps // 2)  # Its epochs are too short to evaluate after each.
             train = dataclasses.replace(train, steps=plan.few_steps, epochs=0, eval_every=period)
-        return FinetuneSettings(self.seed, init_from, task, self.repeats, data, model, train)
+        settings = FinetuneSettings(self.seed, init_from, task, self.repeats, data, model, train)
+        # The tables compare accuracies, however unbalanced the classes are.
+        return dataclasses.replace(settings, best_score="accuracy" * (task == "classify"))
 
     @property
     def problem(self) -> str | None:
@@ -141,6 +147,10 @@ class StudySettings(PretrainRecipe):
             return "A study has no teacher. Train the student first, and name it as the reference."
         if not self.rate_factors:
             return "rate_factors is empty. Give '(1,)' to try only the config's learning rates."
+        if not (self.train.steps or self.train.epochs):
+            return "Set the length of the pretraining runs, as train.steps or train.epochs."
+        if None in (x.train.learning_rate for x in (self, *(vars(self)[x] for x in TASK_NAMES))):
+            return "A study searches from each train.learning_rate, so none may be unset."
         for task in TASK_NAMES:
             if getattr(self, task).train.platform:
                 return f"A study has one platform. Set train.platform, not {task}.train.platform."

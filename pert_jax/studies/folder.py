@@ -1,33 +1,25 @@
 """What a study records about itself, and what may not change when it resumes."""
 
+import dataclasses
 from typing import Any
 
 from pert_jax.data.corpus import CORPUS_FOLDER
 from pert_jax.errors import InputError
 from pert_jax.runtime import storage
-from pert_jax.runtime.console import say
+from pert_jax.runtime.run_layout import STUDY_FILE
 from pert_jax.settings import keys
-from pert_jax.settings.study import TASK_NAMES, StudySettings, StudyTask
+from pert_jax.settings.stored import FORMAT_VERSION, upgraded
+from pert_jax.settings.study import TASK_NAMES, StudySettings
 
-FORMAT_VERSION = 3
-STUDY_FILE = "study.json"
 # A single run may change these. Here they decide which checkpoint and which learning rate win.
 _DECIDING = ("eval_every", "eval_rows")
-_LATEST_METHOD = 2
-_FIRST_METHOD = {  # That of format 1, which had none of these keys
-    **{"objectives": "perlm,mlm", "equal_time": False, "rate_widenings": 0, "length_exponent": 0},
-    **{task: {"few_labels": 0, "few_steps": StudyTask.few_steps} for task in TASK_NAMES},
-}
 
 
 class StudyFolder:
-    """Tasks and models may be added. Any other change would mix unlike runs in one table.
-
-    `settings` are the given ones, less what the method that the study began with lacked.
-    """
+    """Tasks and models may be added. Any other change would mix unlike runs in one table."""
 
     def __init__(self, folder: storage.Path, settings: StudySettings) -> None:
-        self._folder, self.settings, self._method = folder, settings, _LATEST_METHOD
+        self._folder, self.settings = folder, settings
         self._fingerprints: dict[str, str] = {}
         self._results: dict[str, Any] = {}
         names = {entry.name for entry in storage.visible_entries(folder)}
@@ -37,11 +29,9 @@ class StudyFolder:
             return
         stored = storage.read_versioned(folder / STUDY_FILE, FORMAT_VERSION)
         self._fingerprints, self._results = stored["fingerprints"], stored["results"]
-        self._method = stored.get("method", 1)
-        if self._method == 1:
-            say(f"{folder} began as a study of PerLM and MLM at equal steps, and stays one.")
-            self.settings = keys.updated(settings, _FIRST_METHOD)
-        self._check(keys.updated(StudySettings(), stored["settings"]), self.settings)
+        self._check(keys.updated(StudySettings(), upgraded(stored["settings"])), settings)
+        # Its sizes were accepted when it began, so its runs must not question them again.
+        self.settings = dataclasses.replace(settings, origin=keys.Origin(settings.origin.recipe))
 
     def _check(self, before: StudySettings, now: StudySettings) -> None:
         for task in set(before.tasks) - set(now.tasks):
@@ -68,7 +58,7 @@ class StudyFolder:
         study = {
             "format_version": FORMAT_VERSION,
             "format": "study",
-            "method": self._method,
+            "recipe": self.settings.origin.recipe,
             "settings": keys.to_json(self.settings),
             "fingerprints": self._fingerprints,
             "results": results,

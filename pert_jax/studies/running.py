@@ -11,8 +11,9 @@ from pert_jax.data.corpus import CORPUS_FOLDER, as_prepared, open_corpus
 from pert_jax.errors import Diverged, InputError
 from pert_jax.finetuning import predicting
 from pert_jax.finetuning.run import finetune
+from pert_jax.finetuning.splits import Splits, sample
 from pert_jax.finetuning.tasks import TASKS
-from pert_jax.finetuning.tuning import Featurised, Splits, sample
+from pert_jax.finetuning.tuning import Featurised
 from pert_jax.model.initialisation import fresh_params
 from pert_jax.model.model import Model, ModelDef
 from pert_jax.pretraining.run import pretrain
@@ -21,9 +22,9 @@ from pert_jax.pretraining.timing import step_seconds
 from pert_jax.reporting.page import write_report
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import say
-from pert_jax.runtime.run_layout import seed_name
+from pert_jax.runtime.run_layout import RESULTS_FILE, seed_name
 from pert_jax.saved.opening import open_model
-from pert_jax.saved.run_folder import RESULTS_FILE, RunFolder
+from pert_jax.saved.run_folder import RunFolder
 from pert_jax.settings.pretraining import PretrainSettings
 from pert_jax.settings.study import PERLM, REFERENCE, SCRATCH, START, StudySettings
 from pert_jax.studies import picture, probes, tables
@@ -48,7 +49,6 @@ def run_study(settings: StudySettings, folder: storage.Path) -> str:
         raise InputError("A study runs on one host. Run it on a single machine.")
     with hosts.claim(folder):
         study = Study(settings, folder)
-        settings = study.settings
         say(f"\nModels: {', '.join(settings.models)}. Tasks: {', '.join(settings.tasks)}.")
         try:
             results = {model: study.results_of(model) for model in settings.models}
@@ -71,15 +71,14 @@ class Study:
     """Making one reads all the data, so that a bad file stops it before any training."""
 
     def __init__(self, settings: StudySettings, folder: storage.Path) -> None:
-        self.home = StudyFolder(folder, settings)
+        self.home, self.folder = StudyFolder(folder, settings), folder
         settings = self.settings = self.home.settings
-        self.folder = folder
         setups = [
             PretrainingSetup(settings.pretraining(name, settings.data))
             for name in settings.compared
         ]
         lengths = {length for each in setups for length in each.curriculum.lengths}
-        start = setups[0].starting_point()
+        start = setups[0].starting_point(corpus_folder=folder / CORPUS_FOLDER)
         self.corpus = open_corpus(
             settings.data, sorted(lengths), start.tokenizer, folder / CORPUS_FOLDER
         )
@@ -206,7 +205,8 @@ class Study:
         rate = self.settings.finetuning(task, "").train.learning_rate
         return self._best_rate(f"{model}/{task}", rate, error)
 
-    def _best_rate(self, name: str, rate: float, loss_at: Callable[[float], float]) -> float:
+    def _best_rate(self, name: str, rate: float | None, loss_at: Callable[[float], float]) -> float:
+        assert rate is not None, "A study's settings refuse an unset rate."
         rates = [rate * factor for factor in self.settings.rate_factors]
         if len(rates) == 1:
             return rates[0]

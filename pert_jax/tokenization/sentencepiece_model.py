@@ -28,6 +28,10 @@ _TRAINER_THREADS = 8  # Fixed, because the scores depend on it.
 # What SentencePiece's nmt rules delete, and what they read as a space.
 _NMT_DELETED = r"[\x00-\x08\x0b\x0e-\x1f\x7f\u008f\u009f]"
 _NMT_SPACES = r"[\u200b\u200c\u200e\u200f\u2581\ufeff\ufffd]"
+_PRIVATE_FIELDS = (
+    *("input", "model_prefix", "seed_sentencepieces_file"),
+    *("normalization_rule_tsv", "self_test_data"),
+)
 
 
 def train(texts: Sequence[str], vocab_size: int, lowercase: bool = False) -> Tokenizer:
@@ -91,13 +95,12 @@ def parse(model: bytes, name: str) -> Any:
         raise InputError(
             f"{name} is not a SentencePiece model. A WordPiece vocabulary's name must end in .txt."
         )
-    proto.trainer_spec.ClearField("input")
-    proto.trainer_spec.ClearField("model_prefix")
-    proto.trainer_spec.DiscardUnknownFields()  # The path of the seed pieces is among them.
-    for rules in (proto.normalizer_spec, proto.denormalizer_spec):
-        if rules.normalization_rule_tsv:
-            rules.ClearField("normalization_rule_tsv")
-    proto.ClearField("self_test_data")
+    # Each version of the library knows some of these fields, and keeps the rest as unknown ones.
+    for part in (proto, proto.trainer_spec, proto.normalizer_spec, proto.denormalizer_spec):
+        for field, _ in part.ListFields():
+            if field.name in _PRIVATE_FIELDS:
+                part.ClearField(field.name)
+    proto.DiscardUnknownFields()
     return proto
 
 

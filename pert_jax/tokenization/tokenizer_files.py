@@ -73,6 +73,17 @@ def for_training(tokenizer: Tokenizer, lowercase: bool | None) -> Tokenizer:
     return with_lowercase(tokenizer, lowercase)
 
 
+def casings(tokenizer: Tokenizer) -> set[str]:
+    """The fingerprints that it may have in a run: as it was published, and for training."""
+    return {tokenizer.fingerprint, for_training(tokenizer, None).fingerprint}
+
+
+def is_published(name: str) -> bool:
+    """It is false for the tokenizer of a run or of a prepared corpus."""
+    folder = storage.path(name)
+    return folder.name != FOLDER and not (folder / FOLDER).is_dir()
+
+
 def published_length(files: ModelFiles) -> int | None:
     """Where transformers cuts this model's inputs, if its tokenizer says."""
     file = files.find(_CONFIG_FILE)

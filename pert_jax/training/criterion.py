@@ -1,11 +1,13 @@
 """What objectives and tasks have in common: heads on the encoder, and a loss."""
 
 import abc
+import zlib
 from collections.abc import Collection
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from jax.typing import DTypeLike
@@ -64,6 +66,14 @@ class FrozenWeights(abc.ABC):
 
 def frozen_weights_of(criterion: Criterion) -> Params:
     return criterion.frozen_weights if isinstance(criterion, FrozenWeights) else {}
+
+
+def checksum(arrays: Any) -> str:
+    """The fingerprint of a tree of weights."""
+    value = 0
+    for array in jax.tree.leaves(arrays):
+        value = zlib.crc32(np.ascontiguousarray(array).data, value)
+    return f"{value:08x}"
 
 
 def with_frozen(batch: Batch, frozen: Params) -> Batch:

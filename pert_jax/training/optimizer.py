@@ -31,6 +31,7 @@ class Schedule(NamedTuple):
 
     @classmethod
     def of(cls, settings: TrainSettings, steps: int) -> "Schedule":
+        assert settings.learning_rate is not None, "The caller works an unset rate out."
         warmup = max(round(settings.warmup * steps), 1)
         decay = max(steps - warmup, 1)
         return cls(np.float32(settings.learning_rate), np.int32(warmup), np.int32(decay))
@@ -39,7 +40,7 @@ class Schedule(NamedTuple):
         count = jnp.asarray(updates)
         rise = (count + 1) / self.warmup_steps
         fall = 1 - (count - self.warmup_steps) / self.decay_steps
-        return self.peak * jnp.where(count < self.warmup_steps, rise, jnp.maximum(fall, 0))
+        return jnp.where(count < self.warmup_steps, rise, jnp.maximum(fall, 0)) * self.peak
 
 
 def make_optimizer(

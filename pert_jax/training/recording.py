@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 
@@ -16,7 +16,7 @@ from pert_jax.training import hosts
 from pert_jax.training.checkpoints import Checkpoints
 from pert_jax.training.collapse import LossWatch
 from pert_jax.training.hooks import Evaluation, Hook, LoopState, Scores
-from pert_jax.training.metrics import MetricsLog
+from pert_jax.training.metrics import MetricsLog, Row
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,35 +50,69 @@ class FirstWrite(Hook):
 
 
 class BestWeights(Hook):
-    """Keeps them, and ends the run once `patience` evaluations have found none better."""
+    """Keeps them, and ends the run once `patience` evaluations have found none better.
+
+    `dev_loss` gives the latest evaluation's loss, which settles a tie. If it is NaN, the later
+    weights win. A stored best from after `last_trusted_step` belongs to a run that will not recur.
+    """
 
     def __init__(
-        self, folder: storage.Path, evaluation: Evaluation, score: MainScore, patience: int
+        self,
+        folder: storage.Path,
+        evaluation: Evaluation,
+        score: MainScore,
+        dev_loss: Callable[[], float],
+        patience: int,
+        last_trusted_step: float,
     ) -> None:
-        self._patience = patience
+        self._patience, self._dev_loss = patience, dev_loss
         self.every, self._prefix, self._score = evaluation.every, f"{evaluation.name}/", score
         self.checkpoints = Checkpoints(folder / BEST)
-        stored = self.checkpoints.newest_whole(self.checkpoints.steps(), {"params": None})
+        trusted = [step for step in self.checkpoints.steps() if step <= last_trusted_step]
+        stored = self.checkpoints.newest_whole(trusted, {"params": None})
         self._best = stored.notes if stored else {}
+
+    def start(self, loop: LoopState) -> None:
+        if any(name.startswith(self._prefix) for name in loop.scores):  # Step 0 was scored.
+            self(loop)
 
     def __call__(self, loop: LoopState) -> None:
         # A resumed run has already compared the steps up to its best.
-        if not loop.is_sound or loop.step <= self._best.get("step", 0):
+        if not loop.is_sound or loop.step <= self._best.get("step", -1):
             return
         own = (name for name in loop.scores if name.startswith(self._prefix))
         scores = {name.removeprefix(self._prefix): loop.scores[name] for name in own}
-        if not self._best or self._score.merit(scores) > self._score.merit(self._best["scores"]):
-            self._best = {"step": loop.step, "scores": scores}
+        best, merit, loss = self._best, self._score.merit(scores), self._dev_loss()
+        is_better = not best or merit > self._score.merit(best["scores"])
+        reached = loop.step if is_better else best.get("first_reached", best["step"])
+        is_tie = not is_better and merit == self._score.merit(best["scores"])
+        if is_better or (is_tie and not loss >= best.get("loss", math.nan)):
+            self._best = {"step": loop.step, "scores": scores, "first_reached": reached}
+            self._best |= {"loss": loss} if math.isfinite(loss) else {}
             self.checkpoints.save(loop.step, self._best, {"params": loop.state.params}, keep=1)
-        elif 0 < self._patience * self.every <= loop.step - self._best["step"] and not loop.is_last:
-            say(f"No better {self._score.name} since step {self._best['step']:,}, so it stops.")
+        if 0 < self._patience * self.every <= loop.step - reached and not loop.is_last:
+            say(f"No better {self._score.name} since step {reached:,}, so it stops.")
             loop.steps = loop.step
 
     def tidy(self) -> None:
-        self.checkpoints.tidy(after=self._best.get("step", 0))
+        self.checkpoints.tidy(after=self._best.get("step", -1))
 
     def close(self) -> None:
         self.checkpoints.close()
+
+
+class GivingUp(Hook):
+    """After a logged line that shows no hope, every host saves and stops."""
+
+    def __init__(self, log: MetricsLog, is_hopeless: Callable[[Sequence[Row]], bool]) -> None:
+        self._log, self._is_hopeless = log, is_hopeless
+
+    def is_due(self, loop: LoopState) -> bool:
+        rows = self._log.rows
+        return bool(rows) and rows[-1]["step"] == loop.step and not loop.is_last
+
+    def __call__(self, loop: LoopState) -> None:
+        loop.is_stopping |= self._is_hopeless(self._log.rows)
 
 
 class Checkpointing(Hook):

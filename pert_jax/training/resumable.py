@@ -14,8 +14,8 @@ from pert_jax.training.checkpoint_files import Checkpoint
 from pert_jax.training.checkpoints import Checkpoints
 from pert_jax.training.collapse import Collapsed, LossWatch
 from pert_jax.training.hooks import Callback, Evaluation, Logging, TimeLimit
-from pert_jax.training.metrics import TENSORBOARD_FOLDER, MetricsLog
-from pert_jax.training.recording import BestWeights, Checkpointing, FirstWrite, Profiling
+from pert_jax.training.metrics import TENSORBOARD_FOLDER, MetricsLog, Row
+from pert_jax.training.recording import BestWeights, Checkpointing, FirstWrite, GivingUp, Profiling
 from pert_jax.training.rollbacks import CollapseGuard
 from pert_jax.training.step import State, Trainer
 
@@ -30,6 +30,8 @@ class ResumableRun:
     user_callbacks: Sequence[Callback] = ()
     best: BestWeights | None = None
     guard: CollapseGuard | None = None
+    # Given the logged rows, it says whether to save and stop.
+    is_hopeless: Callable[[Sequence[Row]], bool] = lambda rows: False
 
     def __post_init__(self) -> None:
         self._checkpoints = Checkpoints(self.folder / LATEST, self.trainer.settings.keep_every)
@@ -100,6 +102,7 @@ class ResumableRun:
             *self.evaluations,
             *filter(None, [self.best]),
             Logging(self.trainer, self.evaluations, self.log.write, self.user_callbacks),
+            GivingUp(self.log, self.is_hopeless),
             Checkpointing(
                 self._checkpoints, settings, self.log, self.best, guard.watch if guard else None
             ),
@@ -109,10 +112,10 @@ class ResumableRun:
 
     def _begin(self, step: int) -> None:
         host_log.open_files()
+        if self.best:  # First, so that another run's weights never lie under this run's config.
+            self.best.tidy()
         hosts.on_leader(self.record)
         self._checkpoints.tidy(after=step)
-        if self.best:
-            self.best.tidy()
         if self.guard:
             self.guard.record()
         if hosts.is_leader():

@@ -29,7 +29,7 @@ from pert_jax.training.criterion import (
 from pert_jax.training.optimizer import Schedule, make_optimizer
 
 HostBatch = dict[str, np.ndarray]  # This host's rows of a batch
-_MOST_CPU_TOKENS = 4096  # Per microbatch: more is no faster, and base would outgrow a laptop
+_MICROBATCH_TOKENS = 4096  # On a CPU more is no faster, and base would outgrow a laptop.
 
 
 class State(NamedTuple):
@@ -175,7 +175,8 @@ class Trainer:
 
     def microbatch_size(self, length: int) -> int:
         size = self.settings.microbatch_size * max(self._full_length // length, 1)
-        return min(size, max(_MOST_CPU_TOKENS // length, 1)) if self._on_cpu else size
+        usual = max(_MICROBATCH_TOKENS // length, 1)
+        return min(size or usual, usual) if self._on_cpu else size or usual
 
     def accumulation_steps(self, batch_size: int, length: int) -> int:
         return -(-batch_size // (self.mesh.size * self.microbatch_size(length)))

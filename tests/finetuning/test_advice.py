@@ -11,9 +11,9 @@ from toy_runs import flags, run
 import pert_jax
 from pert_jax.errors import InputError
 from pert_jax.finetuning.classify.files import Text
+from pert_jax.finetuning.splits import Splits
 from pert_jax.finetuning.task import read_examples
 from pert_jax.finetuning.tasks import TASKS
-from pert_jax.finetuning.tuning import Splits
 from pert_jax.settings.finetuning import TaskFiles, TaskOptions
 from pert_jax.tokenization.tokenizer_files import load_tokenizer
 
@@ -106,7 +106,7 @@ def test_each_command_names_its_own_way_to_keep_more_of_a_long_text(toy, tmp_pat
         )
     )
     said = capfd.readouterr().err
-    assert "A larger probe.data.seq_len" in said and "another probe.train.learning_rate" in said
+    assert "A larger probe.data.seq_len" in said and "has learnt nothing yet" in said
     run(*toy.train(tmp_path / "long", **keys), *flags(probe__data__seq_len=32))
     assert "are longer" not in capfd.readouterr().err
 

@@ -100,11 +100,10 @@ def test_unlabelled_rows_are_counted_and_predicted(tmp_path, capsys):
 
 
 def test_empty_texts_and_labels_spelt_alike_are_announced(tmp_path, capsys):
-    examples = read(tmp_path, "classify", "a.csv", "text,label\n,pos\nb,Pos.\n")
-    assert TASKS["classify"].find_labels(examples, ()) == ("Pos.", "pos")
-    TASKS["classify"].describe_splits({"train": examples})
+    examples = read(tmp_path, "classify", "a.csv", "text,label\n,pos\nb,Pos.\nc,neg\n", "train")
+    assert TASKS["classify"].find_labels(examples, ()) == ("Pos.", "neg")
     said = capsys.readouterr().err
-    assert "1 of 2 rows have an empty text" in said and "separate classes" in said
+    assert "1 of 3 rows have an empty text" in said and "'pos' is 'Pos.'" in said
 
 
 def test_minus_is_a_class_beside_plus(tmp_path):

@@ -50,6 +50,7 @@ def finetuned(toy, tmp_path_factory):
             (folder / name).write_text(task_file(task, count, name), encoding="utf-8")
         keys = {"init_from": toy.run, "data__train": folder / "train", "data__eval": folder / "dev"}
         keys |= {"train__epochs": 8, "train__batch_size": 8, "train__learning_rate": 0.01}
+        keys["data__drop_shared_rows"] = task != "word_order"  # Its one Chinese pair is in both.
         printed = run(
             "finetune", f"--config={task}", f"--workdir={folder}/run", *flags(**keys | changes)
         )
@@ -77,7 +78,7 @@ def test_a_task_is_learnt_scored_predicted_and_exported(
     by_step = {
         row["step"]: row[f"eval/{main}"] for row in metrics(folder / "run") if f"eval/{main}" in row
     }
-    assert results["step"] == max(by_step, key=by_step.get)
+    assert by_step[results["step"]] == max(by_step.values())
 
     printed = run("predict", folder / "run", folder / "dev").splitlines()
     assert f"{score} {results[score]:.4f}" in capsys.readouterr().err.splitlines()[-1]

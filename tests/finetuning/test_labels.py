@@ -135,6 +135,17 @@ def test_unnamed_tags_take_the_names_that_the_message_asks_for(tmp_path):
     assert named.score(examples, found)["f1"] == 1
 
 
+@pytest.mark.parametrize("task", ["classify", "multilabel"])
+def test_a_run_lists_only_the_likeliest_of_very_many_labels(task):
+    names, logits = tuple(f"c{n}" for n in range(5000)), [np.linspace(-9, 0.001, 5000)[None]]
+    bound = task_for(task, [], labels=names, n_best=3)
+    (whole,) = bound.decode([Text("a")], [], logits)
+    bound.is_in_a_run = True
+    likeliest = {name: whole["scores"][name] for name in names[-3:]}
+    assert bound.decode([Text("a")], [], logits) == [whole | {"scores": likeliest}]
+    assert len(whole["scores"]) == 5000
+
+
 def test_the_hold_out_has_its_share_of_each_class():
     labels = [
         (x,) for x, n in {"a": 900, "b": 70, "c": 10, "d": 10, "e": 2}.items() for _ in range(n)
@@ -179,6 +190,7 @@ def test_predictions_alone_give_the_scores_and_lead_back_to_their_rows(toy, tmp_
     ]
     file = write(tmp_path / "a.jsonl", rows)
     keys = keys_for(toy, file, data__test=file, train__steps=8, train__learning_rate=1e-2)
+    keys["data.drop_shared_rows"] = False
     with pytest.raises(InputError, match="Use one of: accuracy, f1"):
         pert_jax.run("classify", tmp_path / "run", keys | {"best_score": "F"})
     results = pert_jax.run("classify", tmp_path / "run", keys | {"best_score": "f1"})

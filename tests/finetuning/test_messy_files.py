@@ -14,9 +14,9 @@ from task_helpers import read
 
 from pert_jax.errors import InputError
 from pert_jax.finetuning.columns import TestSource as AsTest
+from pert_jax.finetuning.splits import Splits
 from pert_jax.finetuning.task import read_examples
 from pert_jax.finetuning.tasks import TASKS
-from pert_jax.finetuning.tuning import Splits
 from pert_jax.settings.finetuning import TaskFiles, TaskOptions
 
 INPUTS = Path(__file__).parents[1] / "inputs"

@@ -11,8 +11,8 @@ from published_models import FAMILIES, TEXTS, publish, pytorch_outputs
 from toy_runs import CHINESE, metrics, run, sentence
 
 import pert_jax
+from pert_jax.finetuning.splits import Splits
 from pert_jax.finetuning.tasks import TASKS
-from pert_jax.finetuning.tuning import Splits
 from pert_jax.saved.opening import open_model
 from pert_jax.settings.finetuning import TaskFiles
 
@@ -103,7 +103,7 @@ def test_the_first_steps_give_pytorchs_losses_and_the_export_our_answers(tmp_pat
     saved, files = open_model(str(tmp_path / "run")), TaskFiles(train=str(file), eval=str(file))
     bound = TASKS[task].bind(saved.tokenizer, 256, saved.spec.labels, files.options)
     features = bound.features(Splits.read(bound, files).train)
-    ours = [row["train/loss"] for row in metrics(tmp_path / "run")]
+    ours = [row["train/loss"] for row in metrics(tmp_path / "run") if row["step"]]
     assert ours == pytest.approx(pytorch_losses(folder, task, features), rel=2e-4)
     assert abs(ours[0] - ours[2]) > 0.01
 

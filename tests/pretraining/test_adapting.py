@@ -32,11 +32,11 @@ def bert(tmp_path_factory):
 def test_a_config_file_can_set_the_length_either_way():
     for changes in ({}, {"steps": 7}, {"epochs": 2.0}, {"steps": 0, "epochs": 2.0}):
         config = pretraining_config(like="adapt")
-        epochs, config.init_from = config.train.epochs, "model"
+        steps, config.init_from = config.train.steps, "model"
         for name, value in changes.items():
             config.train[name] = value
         train = load_settings(PretrainSettings, config).train
-        expected = {"steps": 0, "epochs": 0 if changes else epochs} | changes
+        expected = {"steps": 0 if changes else steps, "epochs": 0} | changes
         assert {"steps": train.steps, "epochs": train.epochs} == expected
 
 
@@ -158,10 +158,10 @@ def test_the_tasks_text_joins_the_corpus_and_the_run_ends_with_a_verdict(
     assert len(texts) > 50 and all(json.loads(line)["text"].startswith("x ") for line in texts)
 
     logged = metrics(tmp_path / "run")
-    before, after = ([logged[n][f"probe/seed-{s}/accuracy"] for s in range(3)] for n in (0, -1))
-    assert logged[-1]["probe/accuracy"] == after[0]
-    rate = pretraining_config(like="adapt").rate_times_hidden / 32
-    assert max(row.get("learning_rate", 0) for row in logged) == pytest.approx(rate)
+    before, after = ([logged[n][f"probe/seed-{s}/f1"] for s in range(3)] for n in (0, -1))
+    assert logged[-1]["probe/f1"] == after[0]
+    rate = pretraining_config(like="adapt").rate_times_hidden / 32 * (8 * 32) / 4096
+    assert max(row.get("learning_rate", 0) for row in logged) == pytest.approx(rate, rel=5e-3)
     verdict = capsys.readouterr().err.splitlines()[-1]
     assert f"was {np.mean(before):.3f} ± {np.std(before, ddof=1):.3f} before" in verdict
     is_clear = scipy.stats.ttest_ind(before, after, equal_var=False).pvalue < 0.05

@@ -26,6 +26,8 @@ def teacher(tmp_path_factory):
 
 def keys(toy, teacher, **changes):
     own = {"data__tokenizer": "", "model__hidden": 16, "train__optimizer": "adamw"}
+    if "init_from" in changes:
+        del own["model__hidden"]
     return toy.keys(**own | {"teacher": teacher, "train__learning_rate": 0.01} | changes)
 
 
@@ -106,7 +108,7 @@ def test_the_student_is_an_ordinary_model(toy, teacher, student, tmp_path):
     for text, ours in zip(TEXTS, pert_jax.load(student).encode(TEXTS), strict=True):
         expected = pytorch_outputs(tmp_path / "out", text)[1].last_hidden_state[0]
         np.testing.assert_allclose(ours, expected, atol=1e-4)
-    assert str(teacher) in (tmp_path / "out/README.md").read_text()
+    assert f"`{teacher.name}`" in (tmp_path / "out/README.md").read_text()
     early, last = (json.loads(run("evaluate", student, toy.corpus, f"--step={n}")) for n in (7, 20))
     assert last["loss"] < early["loss"]
     assert "original:" in run("show", f"--workdir={student}")

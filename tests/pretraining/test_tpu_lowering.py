@@ -39,11 +39,13 @@ def products(text):
     return re.findall(pattern, text)
 
 
-def test_every_product_but_the_pointers_takes_bfloat16(step):
+def test_every_product_but_the_logits_takes_bfloat16(step):
     found = products(step[1])
     assert len(found) >= 3 * 8  # The layers share one function.
     # The pointer's logits are float32, so the two products of their gradient have such an input.
-    assert sum(not all(x.endswith("xbf16") for x in each[:2]) for each in found) == 2
+    # So are those of the masked tokens, where there are any.
+    heads = len(step[0].model.shapes) - 1
+    assert sum(not all(x.endswith("xbf16") for x in each[:2]) for each in found) == 2 * heads
 
 
 def test_the_whole_state_is_donated_and_only_fsdp_splits_it(step):

@@ -21,7 +21,7 @@ import pert_jax
 from pert_jax import config
 from pert_jax.__main__ import COMMANDS, dispatch
 
-FIRST, SECOND = RELEASES = "a446246", "8a54b13"
+FIRST, SECOND, THIRD = RELEASES = "a446246", "8a54b13", "3fa7519"
 HERE = Path(__file__).resolve().parent
 SIZES, TASKS = ("tiny", "mini", "base", "large"), ("classify", "ner", "qa", "word_order")
 TEXTS = ["The old cat sees my house.", "我喜欢吃苹果。"]
@@ -68,6 +68,18 @@ UNFINISHED_SINCE_SECOND = {  # Stored as the others are. The tasks hold their ow
         }.items()
     },
 }
+_EACH_STEP = flags(train__checkpoint_every=3, train__log_every=1)
+UNFINISHED_SINCE_THIRD = {  # These leave the rate and the length to their configs.
+    "modern": ["train", "--config=tiny:modern", "--workdir=modern", *_BRIEF, *_SIX_STEPS],
+    "shared": [  # Its dev rows are in its training file.
+        *("finetune", "--config=classify", "--workdir=shared", *_EACH_STEP),
+        *flags(init_from="modern", data__train="skewed.tsv", data__eval="shared.tsv"),
+    ],
+    "embed": [
+        *("finetune", "--config=embed", "--workdir=embed", *_EACH_STEP),
+        *flags(init_from="tiny", data__train="pairs.tsv", train__batch_size=10),
+    ],
+}
 STUDY = [
     *("study", "--workdir=study", *_MODEL),
     *flags(data__source="prepared", train__steps=2, train__optimizer="adamw"),
@@ -100,6 +112,7 @@ def released_values(name, release):
 def write_interface(release):
     names = [*SIZES, *(f"{size}:fast" for size in SIZES), *TASKS, "study"]
     names += [] if release == FIRST else ["adapt", "regress", "multilabel"]
+    names += [*(f"{size}:modern" for size in SIZES), "embed"] * (release == THIRD)
     commands = {name: flags_of(name) for name in COMMANDS}
     parts = {"commands": commands} | {name: released_values(name, release) for name in names}
     lines = (f"{json.dumps(name)}: {json.dumps(part)}" for name, part in parts.items())
@@ -107,7 +120,8 @@ def write_interface(release):
 
 
 def unfinished(release):
-    return UNFINISHED | ({} if release == FIRST else UNFINISHED_SINCE_SECOND)
+    added = UNFINISHED, UNFINISHED_SINCE_SECOND, UNFINISHED_SINCE_THIRD
+    return {k: v for each in added[: RELEASES.index(release) + 1] for k, v in each.items()}
 
 
 def write_folders(release):
@@ -121,6 +135,10 @@ def write_folders(release):
     Path("skewed.tsv").write_text("\n".join(["sentence\tlabel", *rare]))
     Path("prices.tsv").write_text(
         "\n".join(["sentence\tlabel", *(f"{x}\t{len(x)}00" for x in texts)])
+    )
+    Path("shared.tsv").write_text("\n".join(Path("skewed.tsv").read_text().split("\n")[:20]))
+    Path("pairs.tsv").write_text(
+        "\n".join(["query\tpositive", *(f"{x}\t{x} house" for x in texts)])
     )
     run(*PREPARE)
     for name, command in unfinished(release).items():

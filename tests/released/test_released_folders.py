@@ -7,10 +7,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from released_commands import FINETUNE, FIRST, HERE, RELEASES, STUDY, TEXTS, UNFINISHED, unfinished
+from released_commands import (
+    FINETUNE,
+    FIRST,
+    HERE,
+    RELEASES,
+    STUDY,
+    TEXTS,
+    THIRD,
+    UNFINISHED,
+    unfinished,
+)
 from toy_runs import metrics, run, weights
 
 import pert_jax
+from pert_jax.errors import InputError
 from pert_jax.runtime import storage
 from pert_jax.settings.finetuning import FinetuneSettings
 from pert_jax.settings.resuming import settings_for
@@ -38,6 +49,8 @@ def test_an_unfinished_run_resumes_with_its_own_recipe_to_the_same_losses(releas
         said = capsys.readouterr().err
         assert "Resuming from step 3" in said and "Continuing with another" not in said
         for ours, theirs in zip(metrics(name), expected, strict=True):
+            if "train/masked_loss" in theirs and ours["step"] > 3:  # It was the pointer's alone.
+                ours |= {k: ours[k.replace("/", "/pointer_")] for k in theirs if "chance_loss" in k}
             assert {key: ours[key] for key in theirs} == pytest.approx(theirs, rel=1e-4)
         shutil.rmtree(f"{name}/checkpoints/6")
 
@@ -74,16 +87,26 @@ def test_a_fine_tuning_and_a_study_resume_to_the_same_results():
 
 @pytest.mark.parametrize("release", [FIRST])
 @pytest.mark.parametrize("stored_as", ["old", "old/seed-0"])
-def test_only_a_new_classifier_gets_the_new_learning_rate(stored_as):
+def test_only_a_new_classifier_works_its_learning_rate_out(stored_as):
     shutil.copytree("tuned", stored_as)
 
     def rate(folder, **overrides):
         settings = settings_for((FinetuneSettings,), "classify", overrides, storage.path(folder))
         return settings.train.learning_rate
 
-    assert (rate("old"), rate("new")) == (2e-5, 5e-5)
-    assert (rate("old", recipe_version=2), rate("new", recipe_version=1)) == (5e-5, 2e-5)
+    assert (rate("old"), rate("new")) == (2e-5, None)
     assert rate("old", **{"train.learning_rate": 1e-4}) == 1e-4
+
+
+@pytest.mark.parametrize("release", [THIRD])
+def test_a_run_that_began_with_dev_rows_in_training_counts_them():
+    assert json.loads(run(*unfinished(THIRD)["shared"]))["shared_with_training"] == 19
+
+
+def test_another_config_is_still_refused():
+    command = [x.replace("=tiny:fast", "=tiny") for x in UNFINISHED["fast"]]
+    with pytest.raises(InputError, match="train.optimizer"):
+        run(*command)
 
 
 @pytest.mark.parametrize("release", [FIRST])

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from released_commands import FIRST, HERE, RELEASES, flags_of
+from released_commands import HERE, RELEASES, THIRD, flags_of
 
 import pert_jax
 from pert_jax import config
@@ -30,18 +30,23 @@ def test_every_command_keeps_its_flags(release):
 
 
 @pytest.mark.parametrize(("release", "name"), [(x, name) for x in RELEASES for name in CONFIGS[x]])
-def test_every_config_keeps_its_values_and_takes_each_key_as_a_flag(release, name):
-    released = CONFIGS[release][name]
-    needed = ["--config.init_from=model"] * (name == "adapt")
-    if name == "adapt" or (release == FIRST and name.endswith((":fast", "classify"))):
-        needed.append("--config.recipe_version=1")
-    assert values_of(name, *needed).items() >= released.items()
+def test_every_config_takes_each_released_value_as_a_flag(release, name):
+    released = {key: x for key, x in CONFIGS[release][name].items() if key != "recipe_version"}
+    if released.get("rate_times_hidden"):  # CHANGELOG.md has this step.
+        released["train.learning_rate"] = None
     flags = [
         f"--config.{key}={tuple(value) if isinstance(value, list) else value}"
         for key, value in released.items()
         if value is not None
     ]
     assert values_of(name, *flags).items() >= released.items()
+
+
+@pytest.mark.parametrize("name", ["base", "large"])
+def test_the_papers_recipes_keep_their_values(name):
+    released = {key: x for key, x in CONFIGS[THIRD][name].items() if not key.startswith("probe.")}
+    del released["recipe_version"]
+    assert values_of(name).items() >= released.items()
 
 
 def test_a_users_config_can_still_start_from_each_kind_and_apply_the_variant():

@@ -168,7 +168,7 @@ def test_pickled_code_is_not_run(copy):
 
 
 def test_init_from_brings_architecture_tokenizer_and_head(toy, export, tmp_path):
-    keys = {"data__tokenizer": "", "model__hidden": 128, "train__learning_rate": 0}
+    keys = {"data__tokenizer": "", "train__learning_rate": 0}
     run(*toy.train(tmp_path, init_from=export, **keys))
     assert np.array_equal(weights(tmp_path), weights(toy.run))
 

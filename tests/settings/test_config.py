@@ -43,7 +43,7 @@ def test_overrides_keep_their_text_and_replace_the_runs_length():
     [
         ("--config.train.step=3", "Did you mean train.steps"),
         ("--config.train.steps=many", "--config.train.steps=100"),
-        ("--config.train.steps=0", "Set one of train.steps and train.epochs"),
+        ("--config.train.steps=0", "Set the length of the run"),
         ("--config.train.learning_rate=nan", "Use a number"),
         ("--config.data.seq_len=100000", "from 16 to 8192"),
         ("--config.perlm.scope=page", "Use one of: 'example'"),

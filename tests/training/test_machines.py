@@ -73,7 +73,7 @@ def test_a_notebook_that_has_started_jax_trains_on_its_tpu(toy, tmp_path, monkey
     monkeypatch.setattr(hosts, "_has_libtpu", lambda: True)
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     monkeypatch.setenv("TPU_PROCESS_ADDRESSES", "local")
-    pert_jax.run("tiny", tmp_path, toy.keys(train__platform="tpu"))
+    pert_jax.run("tiny", tmp_path, toy.keys(objective="perlm", train__platform="tpu"))
     assert metrics(tmp_path) == metrics(toy.run) and not jax.distributed.is_initialized()
     monkeypatch.setenv("TPU_PROCESS_ADDRESSES", "127.0.0.1:1,127.0.0.1:2")
     with pytest.raises(InputError, match="JAX started before they could join"):
@@ -154,7 +154,7 @@ def test_several_hosts_of_accelerators_share_a_compile_cache_in_the_run(tmp_path
 
 def test_a_run_saves_and_stops_at_its_time_limit_and_the_next_call_goes_on(toy, tmp_path):
     with pytest.raises(Interrupted, match="Saved step"):
-        pert_jax.run("tiny", tmp_path, toy.keys(train__max_minutes=1e-6))
+        pert_jax.run("tiny", tmp_path, toy.keys(objective="perlm", train__max_minutes=1e-6))
     assert 0 < steps_in(tmp_path)[-1] < 5
-    pert_jax.run("tiny", tmp_path, toy.keys(train__max_minutes=5))
+    pert_jax.run("tiny", tmp_path, toy.keys(objective="perlm", train__max_minutes=5))
     assert np.array_equal(weights(tmp_path), weights(toy.run))

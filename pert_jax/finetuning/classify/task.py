@@ -1,7 +1,6 @@
 """Features, predictions and scores for classification."""
 
 import collections
-import functools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -14,10 +13,12 @@ from pert_jax.finetuning.classify import files
 from pert_jax.finetuning.classify.files import Text
 from pert_jax.finetuning.classify.texts import TextTask
 from pert_jax.finetuning.columns import Split, read_source
-from pert_jax.finetuning.labels import for_head
+from pert_jax.finetuning.labels import counted, for_head
 from pert_jax.finetuning.task import IGNORED, Feature, Prediction
 from pert_jax.settings.finetuning import TaskOptions
 from pert_jax.training.recording import MainScore
+
+_UNBALANCED = 2  # The commonest class over the rarest
 
 
 def _find_labels(examples: Sequence[Text]) -> tuple[str, ...]:
@@ -58,17 +59,30 @@ class Classify(TextTask):
     def gold(self, label: str, names: Mapping[str, str]) -> str:
         return names.get(label, label)
 
-    def constant_answer(self, examples: Sequence[Text], predictions: Sequence[Prediction]) -> str:
-        answers = {prediction["label"] for prediction in predictions}
-        return repr(answers.pop()) if len(answers) == 1 else ""
+    def main_score_of(self, examples: Sequence[Text]) -> MainScore:
+        """Accuracy hardly sees a rare class, and macro F1 weighs every class alike."""
+        counts = counted(map(self.labels_of, examples)).values()
+        is_unbalanced = counts and max(counts) >= _UNBALANCED * min(counts)
+        is_usual = self.main_score is Classify.main_score and type(self).score is Classify.score
+        return MainScore("f1") if is_unbalanced and is_usual else self.main_score
 
-    @functools.cached_property
-    def _index(self) -> dict[str, int]:
-        return {label: i for i, label in enumerate(self.labels)}
+    def failure(
+        self, examples: Sequence[Text], predictions: Sequence[Prediction], found: dict[str, float]
+    ) -> str:
+        counts = counted(map(self.labels_of, examples))
+        if len(counts) < 2:
+            return ""
+        if len(answers := {prediction["label"] for prediction in predictions}) == 1:
+            return f"it predicts {answers.pop()!r} for all {len(examples):,} dev examples"
+        if scores.is_chance(matthews := found.get("matthews", 1), counts.total()):
+            return (
+                f"its dev answers are no better than guesses (Matthews correlation {matthews:.3f})"
+            )
+        return ""
 
     def targets(self, label: str | None, length: int) -> np.ndarray:
         targets = np.full(length, IGNORED, np.int32)
-        targets[0] = IGNORED if label is None else self._index.get(label, IGNORED)
+        targets[0] = IGNORED if label is None else self.label_index.get(label, IGNORED)
         return targets
 
     def decode(
@@ -76,12 +90,10 @@ class Classify(TextTask):
     ) -> list[Prediction]:
         predictions = []
         for values in logits:
-            probabilities = np.exp(scores.log_softmax(values[0])).tolist()
+            probabilities = np.exp(scores.log_softmax(values[0]))
             best = int(np.argmax(probabilities))
-            every = dict(zip(self.labels, probabilities, strict=True))
-            predictions.append(
-                {"label": self.labels[best], "score": probabilities[best], "scores": every}
-            )
+            score, listed = float(probabilities[best]), self.listed_scores(probabilities)
+            predictions.append({"label": self.labels[best], "score": score, "scores": listed})
         return predictions
 
     def confusion(
@@ -104,7 +116,9 @@ class Classify(TextTask):
 def _scores(counts: dict[str, dict[str, int]]) -> dict[str, float]:
     gold = collections.Counter({label: sum(row.values()) for label, row in counts.items()})
     right = collections.Counter({label: row.get(label, 0) for label, row in counts.items()})
-    predicted = sum(map(collections.Counter, counts.values()), collections.Counter[str]())
+    predicted = collections.Counter[str]()
+    for row in counts.values():
+        predicted.update(row)
     total, labels = gold.total(), sorted(gold | predicted)
 
     def chance_gap(agreed: int, a: collections.Counter, b: collections.Counter) -> int:

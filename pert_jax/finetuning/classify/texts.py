@@ -20,10 +20,12 @@ from pert_jax.tokenization.bulk_encoder import BulkEncoder
 
 _TEXTS_AT_ONCE = 8192
 _SHARED_TARGETS = 4096  # Texts with the same label and length share one array.
+_MOST_LISTED = 1000  # With more labels, a run's predictions list only the likeliest.
 
 
 class TextTask(Task):
     transformers_class = SEQUENCES
+    reads_first_token = True
     input_forms = "a string or a (text, pair) tuple"
 
     @abc.abstractmethod
@@ -33,6 +35,18 @@ class TextTask(Task):
     def gold(self, label: Any, names: Mapping[str, str]) -> Any:
         """A label as a line of predictions has it, with the model's `names` for classes."""
         return label
+
+    @functools.cached_property
+    def label_index(self) -> dict[str, int]:
+        return {label: index for index, label in enumerate(self.labels)}
+
+    def listed_scores(self, probabilities: np.ndarray) -> dict[str, float]:
+        """By label, for one prediction."""
+        count = self.options.n_best
+        if not self.is_in_a_run or len(self.labels) <= max(_MOST_LISTED, count):
+            return dict(zip(self.labels, probabilities.tolist(), strict=True))
+        likeliest = np.sort(np.argpartition(-probabilities, count)[:count])
+        return {self.labels[index]: float(probabilities[index]) for index in likeliest}
 
     def shown_input(self, example: Text, names: Mapping[str, str]) -> dict[str, Any]:
         gold = None if example.label is None else self.gold(example.label, names)
@@ -45,6 +59,12 @@ class TextTask(Task):
 
     def text_of(self, example: Text) -> str:
         return example.text
+
+    def identities_of(self, example: Text) -> Sequence[Sequence[str]]:
+        return [(example.text, example.pair or "")]
+
+    def is_labelled(self, example: Text) -> bool:
+        return example.label is not None
 
     def logits(self, model: Model, batch: Batch, dropout: Dropout = NO_DROPOUT) -> jax.Array:
         # At every token, since a packed sequence has several texts. Only their first are read.

@@ -17,7 +17,7 @@ from pert_jax.finetuning.embed import files, retrieval
 from pert_jax.finetuning.embed.files import Texts
 from pert_jax.finetuning.features import CompactFeatures, cut
 from pert_jax.finetuning.groups import GroupTask
-from pert_jax.finetuning.scores import correlations
+from pert_jax.finetuning.scores import correlations, is_chance
 from pert_jax.finetuning.task import Feature, Prediction
 from pert_jax.model.dropout import NO_DROPOUT, Dropout
 from pert_jax.model.layers import segment_sums
@@ -31,6 +31,7 @@ from pert_jax.training.criterion import Totals, cross_entropy, total
 from pert_jax.training.recording import MainScore
 
 _SCALE = 20.0  # Of the cosines, as in sentence-transformers
+_SAME_VECTOR = 1e-3  # The most that any number differs between unit vectors that are alike
 _DEFAULTS = {"pooling": "mean", "normalize": True, "query_prefix": "", "document_prefix": ""}
 
 
@@ -48,6 +49,25 @@ class Embed(GroupTask):
 
     def text_of(self, example: Texts) -> str:
         return example.texts[0]
+
+    def identities_of(self, example: Texts) -> Sequence[Sequence[str]]:
+        """A query is held out with all its documents. The documents themselves are everyone's."""
+        if example.role == "document":
+            return ()
+        return [example.texts[:2], *[example.texts[:1]] * (example.score is None)]
+
+    def failure(
+        self, examples: Sequence[Texts], predictions: Sequence[Prediction], found: dict[str, float]
+    ) -> str:
+        vectors = np.vstack(
+            [each["embedding"] for each in predictions[:: len(predictions) // 500 + 1]]
+        )
+        is_varied = len({text for each in examples for text in each.texts}) > 1
+        if is_varied and not np.ptp(retrieval.unit(vectors), axis=0).max() > _SAME_VECTOR:
+            return "it gives every dev text the same vector"
+        if is_chance(spearman := found.get("spearman", 1), len(examples)):
+            return f"its dev similarities are no better than guesses (Spearman {spearman:.3f})"
+        return ""
 
     def describe_splits(self, by_split: Mapping[str, Sequence[Texts]]) -> None:
         train = next(iter(by_split.values()))

@@ -47,9 +47,13 @@ class Multilabel(TextTask):
     def gold(self, label: tuple[str, ...], names: Mapping[str, str]) -> list[str]:
         return [names.get(name, name) for name in label]
 
-    def constant_answer(self, examples: Sequence[Text], predictions: Sequence[Prediction]) -> str:
+    def failure(
+        self, examples: Sequence[Text], predictions: Sequence[Prediction], found: dict[str, float]
+    ) -> str:
         answers = {tuple(prediction["labels"]) for prediction in predictions}
-        return repr(list(answers.pop())) if len(answers) == 1 else ""
+        if len(answers) > 1 or len({each.label for each in examples} - {None}) < 2:
+            return ""
+        return f"it predicts {list(answers.pop())} for all {len(examples):,} dev examples"
 
     def find_class_weights(self, features: Sequence[Feature], power: float) -> np.ndarray:
         """The weight of a row that has the label, beside one that does not."""
@@ -60,7 +64,8 @@ class Multilabel(TextTask):
     def targets(self, label: tuple[str, ...] | None, length: int) -> np.ndarray:
         targets = np.full((length, len(self.labels)), IGNORED, np.int8)
         if label is not None:
-            targets[0] = [name in label for name in self.labels]
+            targets[0] = 0
+            targets[0, [self.label_index[x] for x in label if x in self.label_index]] = 1
         return targets
 
     def loss(self, model: Model, batch: Batch, dropout: Dropout) -> Totals:
@@ -76,11 +81,13 @@ class Multilabel(TextTask):
     def decode(
         self, examples: Sequence[Text], features: Sequence[Feature], logits: Sequence[np.ndarray]
     ) -> list[Prediction]:
-        every = (
-            dict(zip(self.labels, scipy.special.expit(x[0]).tolist(), strict=True)) for x in logits
-        )
-        least = self.options.threshold
-        return [{"labels": [k for k in each if each[k] > least], "scores": each} for each in every]
+        predictions = []
+        for values in logits:
+            probabilities = scipy.special.expit(values[0])
+            above = np.flatnonzero(probabilities.astype(float) > self.options.threshold)
+            names = [self.labels[index] for index in above]
+            predictions.append({"labels": names, "scores": self.listed_scores(probabilities)})
+        return predictions
 
     def score(
         self, examples: Sequence[Text], predictions: Sequence[Prediction]

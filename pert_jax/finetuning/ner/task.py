@@ -23,6 +23,7 @@ from pert_jax.tokenization.tokenizer import Tokenizer
 class Entities(Task):
     name = "ner"
     input_forms = "a string or a list of words"
+    longest_window = 512
 
     def read(self, source: str, options: TaskOptions, split: Split) -> Sequence[Annotated]:
         return read_source(files.read, source, options, split)
@@ -72,10 +73,19 @@ class Entities(Task):
         ]
         return fields | {"text": text, "gold": gold}
 
-    def constant_answer(
-        self, examples: Sequence[Annotated], predictions: Sequence[Prediction]
+    def is_labelled(self, example: Annotated) -> bool:
+        return example.entities is not None
+
+    def failure(
+        self,
+        examples: Sequence[Annotated],
+        predictions: Sequence[Prediction],
+        found: dict[str, float],
     ) -> str:
-        return "" if any(each["entities"] for each in predictions) else "no entity"
+        count = sum(len(each.entities or ()) for each in examples)
+        if not count or found.get("f1", 1):
+            return ""
+        return f"it finds no entity of the {count:,} in the dev sentences"
 
     @functools.cached_property
     def _scheme(self) -> schemes.Scheme:

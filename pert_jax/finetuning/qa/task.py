@@ -47,6 +47,7 @@ class Answering(Task):
     name = "qa"
     transformers_class = SPANS
     input_forms = 'a {"question", "context"} dict or a (question, context) tuple'
+    longest_window = 512
 
     def read(self, source: str, options: TaskOptions, split: Split) -> Sequence[Question]:
         return read_source(files.read, source, options, split)
@@ -60,6 +61,24 @@ class Answering(Task):
 
     def text_of(self, example: Question) -> str:
         return example.context
+
+    def identities_of(self, example: Question) -> Sequence[Sequence[str]]:
+        return [(example.question, example.context)]
+
+    def is_labelled(self, example: Question) -> bool:
+        return example.answers is not None
+
+    def failure(
+        self,
+        examples: Sequence[Question],
+        predictions: Sequence[Prediction],
+        found: dict[str, float],
+    ) -> str:
+        answers, count = {each["answer"] for each in predictions}, len(examples)
+        if len(answers) == 1 < len({each.answers for each in examples} - {None}):
+            return f"it answers {answers.pop()[:80]!r} to all {count:,} dev questions"
+        is_always_wrong = count >= scores.FEWEST_TO_JUDGE and not found.get("exact_match", 1)
+        return f"it answers none of the {count:,} dev questions right" if is_always_wrong else ""
 
     def describe_splits(self, by_split: Mapping[str, Sequence[Question]]) -> None:
         def kind(example: Question) -> str:

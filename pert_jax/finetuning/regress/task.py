@@ -1,5 +1,6 @@
 """Regression, by mean squared error. Shapes: b batch, n tokens."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
@@ -11,7 +12,7 @@ from pert_jax.finetuning.classify.files import Text
 from pert_jax.finetuning.classify.texts import TextTask
 from pert_jax.finetuning.columns import Split, read_source
 from pert_jax.finetuning.label_cells import NUMBER
-from pert_jax.finetuning.scores import correlations
+from pert_jax.finetuning.scores import correlations, is_chance
 from pert_jax.finetuning.task import IGNORED, Feature, Prediction
 from pert_jax.model.dropout import Dropout
 from pert_jax.model.model import Batch, Model
@@ -21,6 +22,20 @@ from pert_jax.training.criterion import Totals, total
 from pert_jax.training.recording import MainScore
 
 _FLAT = 0.02  # Of the gold scores' spread
+
+
+@dataclasses.dataclass(frozen=True)
+class _Correlation(MainScore):
+    """A correlation is blind to scale, so the error that comes of a wrong scale counts too."""
+
+    variance: float = 0.0  # Of the gold scores
+
+    def merit(self, scores: dict[str, float]) -> float:
+        if not self.variance or not np.isfinite(error := scores.get("mean_squared_error", np.nan)):
+            return super().merit(scores)
+        # The best linear map of the predictions would leave this share of the variance.
+        unexplained = 1 - scores.get("pearson", 0) ** 2
+        return super().merit(scores) - (error / self.variance - unexplained)
 
 
 class Regress(TextTask):
@@ -56,9 +71,23 @@ class Regress(TextTask):
         ]
         say(table([["scores", "count", "lowest", "mean", "highest"], *rows]))
 
-    def constant_answer(self, examples: Sequence[Text], predictions: Sequence[Prediction]) -> str:
+    def main_score_of(self, examples: Sequence[Text]) -> MainScore:
+        return self.score_named(self.main_score.name, examples)
+
+    def score_named(self, name: str, examples: Sequence[Text]) -> MainScore:
+        if name in ("pearson", "spearman") and len(gold := _scores_in(examples)):
+            return _Correlation(name, variance=float(gold.var()))
+        return super().score_named(name, examples)
+
+    def failure(
+        self, examples: Sequence[Text], predictions: Sequence[Prediction], found: dict[str, float]
+    ) -> str:
         ours, gold = np.array([each["score"] for each in predictions]), _scores_in(examples)
-        return f"about {ours.mean():.4g}" if ours.std() < _FLAT * gold.std() else ""
+        if ours.std() < _FLAT * gold.std():
+            return f"it predicts about {ours.mean():.4g} for all {len(examples):,} dev examples"
+        if is_chance(spearman := found.get("spearman", 1), len(gold)):
+            return f"its dev answers are no better than guesses (Spearman {spearman:.3f})"
+        return ""
 
     def targets(self, label: float | None, length: int) -> np.ndarray:
         targets = np.full((length, 2), IGNORED, np.float32)

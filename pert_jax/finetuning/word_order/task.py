@@ -25,6 +25,7 @@ _FEW_DOCUMENTS = 10
 class WordOrder(Task):
     name = "word_order"
     input_forms = "a string or a list of words"
+    longest_window = 512
 
     def read(self, source: str, options: TaskOptions, split: Split) -> Sequence[Example]:
         return files.read(source, options, split)
@@ -39,6 +40,19 @@ class WordOrder(Task):
             if isinstance(example, Correct)
             else example.corrected or example.sentence.text
         )
+
+    def is_labelled(self, example: Example) -> bool:
+        return isinstance(example, Correct) or example.corrected is not None
+
+    def failure(
+        self,
+        examples: Sequence[Example],
+        predictions: Sequence[Prediction],
+        found: dict[str, float],
+    ) -> str:
+        has_errors = any(each.swaps != () for each in with_fixed_swaps(examples))
+        is_useless = has_errors and not (found.get("f1", 1) or found.get("repaired"))
+        return f"it repairs none of the {len(examples):,} dev sentences" if is_useless else ""
 
     def shown_input(self, example: Example, names: Mapping[str, str]) -> dict[str, Any]:
         gold = example.text if isinstance(example, Correct) else example.corrected

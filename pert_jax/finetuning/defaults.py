@@ -1,0 +1,71 @@
+"""What a fine-tuning works out where the user gives no value. docs/finetuning.md has the method."""
+
+import dataclasses
+import math
+
+from pert_jax.finetuning.task import Task
+from pert_jax.model.architecture import Architecture
+from pert_jax.settings.common import TrainSettings
+
+_USUAL_BATCH = 32  # The rates below are for this batch.
+_BASE_SIZE, _TINY_SIZE = 12 * 768, 2 * 128  # Layers times width
+_MOST_EVALUATIONS = 10
+# At the small end, a model that was pretrained briefly has more to learn and less to lose.
+_OWN_TINY_RATE = 1.2e-3
+
+
+@dataclasses.dataclass(frozen=True)
+class _Recipe:
+    base_rate: float  # The published one, for a model of BERT-base's size
+    tiny_rate: float  # The best in sweeps of BERT-Tiny
+    epochs: float
+    tiny_steps: int  # A model of BERT-Tiny's size needs this many, however few the labels.
+
+
+_RECIPES = {
+    "classify": _Recipe(5e-5, 4e-4, 3, 450),
+    "regress": _Recipe(2e-5, 2e-4, 3, 300),
+    "ner": _Recipe(3e-5, 6e-4, 5, 450),
+    # These were not swept. Each follows the task above that is most like it.
+    "multilabel": _Recipe(5e-5, 6e-4, 3, 450),
+    "qa": _Recipe(3e-5, 4e-4, 2, 450),
+    "word_order": _Recipe(5e-5, 6e-4, 3, 450),
+    "embed": _Recipe(5e-5, 2e-4, 1, 100),
+}
+_BASE_STEPS = 100
+
+
+def completed(
+    train: TrainSettings, task: Task, config: Architecture, examples: int, is_published: bool
+) -> TrainSettings:
+    """With a learning rate and a length, for an epoch of so many `examples`.
+
+    A model `is_published` unless it began from scratch here.
+    """
+    names = (vars(each).get("name") for each in type(task).__mro__)
+    recipe = next((_RECIPES[name] for name in names if name in _RECIPES), _RECIPES["classify"])
+    # It is 0 for a base model and 1 for BERT-Tiny, on a logarithmic scale.
+    smallness = math.log(_BASE_SIZE / (config.layers * config.hidden), _BASE_SIZE / _TINY_SIZE)
+    batch = train.batch_size / _USUAL_BATCH
+    if train.learning_rate is None:
+        if smallness > 0:
+            tiny_rate = recipe.tiny_rate if is_published else _OWN_TINY_RATE
+            rate = _between(recipe.base_rate, tiny_rate, smallness)
+        else:
+            rate = recipe.base_rate * (_BASE_SIZE / (config.layers * config.hidden)) ** 0.5
+        train = dataclasses.replace(train, learning_rate=float(f"{rate * batch**0.5:.2g}"))
+    if not (train.steps or train.epochs):
+        per_epoch = math.ceil(examples / train.batch_size)
+        fewest = _between(_BASE_STEPS, recipe.tiny_steps, smallness) / min(batch, 1) ** 0.5
+        epochs = max(recipe.epochs, math.ceil(fewest / per_epoch))
+        train = dataclasses.replace(train, steps=math.ceil(epochs * per_epoch))
+    return train
+
+
+def evaluation_period(steps: int, steps_per_epoch: int) -> int:
+    """Many short epochs would spend most of the run on dev."""
+    return math.ceil(steps / steps_per_epoch / _MOST_EVALUATIONS) * steps_per_epoch
+
+
+def _between(at_base: float, at_tiny: float, smallness: float) -> float:
+    return at_base * (at_tiny / at_base) ** min(max(smallness, 0), 1)
