@@ -13,11 +13,10 @@ import seqeval.metrics
 import torch
 import transformers
 
-from benchmarks.measuring import Folders, Row, overrides, remembered
+from benchmarks.measuring import Folders, Row, finetuning, remembered
 from pert_jax.finetuning.run import finetune
 from pert_jax.runtime import storage
 from pert_jax.settings.finetuning import FinetuneSettings
-from pert_jax.settings.loading import load as load_settings
 
 _MODEL = "google/bert_uncased_L-2_H-128_A-2"
 _SETS = {  # The task, its files, its score, and its recipe
@@ -51,9 +50,7 @@ def base_rows(folders: Folders) -> Iterator[Row]:
         for k, v in (("train", "train"), ("eval", "dev"))
     }
     keys = {"init_from": "google-bert/bert-base-uncased", **files}
-    settings = load_settings(
-        FinetuneSettings, "classify", overrides(keys | {"train.checkpoint_every": 115})
-    )
+    settings = finetuning("classify", keys | {"train.checkpoint_every": 115})
     results = finetune(settings, storage.path(folders.work / "MRPC"))
     yield Row("bert-base-uncased on MRPC", "accuracy", results["accuracy"], details=results)
 
@@ -70,8 +67,7 @@ def rows(folders: Folders, names: Sequence[str] = ("SST-2", "WNUT-17")) -> Itera
         )
         ours, theirs = [], []
         for seed in range(6 if task == "ner" else 3):  # The small set is the noisier.
-            given = overrides({**keys, **recipe, "init_from": _MODEL, "seed": seed})
-            settings = load_settings(FinetuneSettings, task, given)
+            settings = finetuning(task, {**keys, **recipe, "init_from": _MODEL, "seed": seed})
             folder = folders.work / f"{name}-{seed}"
             here = functools.partial(finetune, settings, storage.path(folder))
             ours.append(remembered(Path(f"{folder}-ours.json"), here)[score])

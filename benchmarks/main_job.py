@@ -23,7 +23,9 @@ _TEXT = "The model that transformers loads is the one that was trained."
 
 def rows(folders: Folders) -> Iterator[Row]:
     run, export = folders.work / "main-job", folders.work / "main-job-export"
-    keys = overrides({**_KEYS, **_RECIPE, "data.source": folders.corpus("en")})
+    keys = overrides(
+        {**_KEYS, **_RECIPE, "objective": "perlm", "data.source": folders.corpus("en")}
+    )
     _command("train", "--config=base:fast", f"--workdir={run}", *keys)
     _command("export", str(run), str(export), "--overwrite")
 

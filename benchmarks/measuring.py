@@ -7,10 +7,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from pert_jax.settings.finetuning import FinetuneSettings
 from pert_jax.settings.loading import load as load_settings
 from pert_jax.settings.pretraining import PretrainSettings
 
 VOCABULARIES = {"en": "bert-base-uncased", "zh": "bert-base-chinese"}
+TUNED_RATES = {"tiny:fast": 1.5e-3, "tiny:modern": 3e-3}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +55,17 @@ def overrides(keys: Mapping[str, Any]) -> list[str]:
 
 
 def pretraining(name: str, keys: Mapping[str, Any]) -> PretrainSettings:
-    return load_settings(PretrainSettings, name, overrides(keys))
+    """BERTs are measured with the paper's objective, and a peer at chance is a result too."""
+    is_bert = name.removesuffix(":fast") in ("tiny", "mini", "base", "large")
+    shared = {"stop_at_chance": False} | ({"objective": "perlm"} if is_bert else {})
+    rate = {"train.learning_rate": TUNED_RATES[name]} if name in TUNED_RATES else {}
+    return load_settings(PretrainSettings, name, overrides({**shared, **rate, **keys}))
+
+
+def finetuning(task: str, keys: Mapping[str, Any]) -> FinetuneSettings:
+    """As in published results, the splits stay as they are and accuracy chooses a classifier."""
+    shared = {"data.drop_shared_rows": False, "best_score": "accuracy" * (task == "classify")}
+    return load_settings(FinetuneSettings, task, overrides({**shared, **keys}))
 
 
 def remembered(file: Path, work: Callable[[], Any]) -> Any:

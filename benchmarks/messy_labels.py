@@ -35,6 +35,7 @@ def unbalanced_rows(folders: Folders) -> Iterator[Row]:
     home = folders.data / "classification/chemprot"
     keys: dict[str, Any] = {"data.train": home / "train.txt", "data.eval": home / "dev.txt"}
     keys |= {"data.test": home / "test.txt", "train.learning_rate": 5e-4, "data.seq_len": 128}
+    keys["train.epochs"] = 3
     plain = _by_seed(folders, "chemprot", "classify", keys, 5)
     keys |= {"best_score": "f1", "data.class_weights": 0.5}
     weighted = _by_seed(folders, "chemprot-weighted", "classify", keys, 5)

@@ -36,6 +36,7 @@ def rows(folders: Folders) -> Iterator[Row]:
         for times in (1, 10):
             keys = {"data.source": Path(scratch, "text-1.out")}
             length = overrides({"train.steps": 500 * times, "eval_rows": 8, **_SMALL_MODEL, **keys})
+            length += overrides({"objective": "perlm", "stop_at_chance": False})
             training.append(
                 timed_command("train", "--config=tiny", f"--workdir={scratch}/{times}", *length)
             )

@@ -10,7 +10,7 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.measuring import Folders, Row, pretraining
+from benchmarks.measuring import TUNED_RATES, Folders, Row, pretraining
 from benchmarks.our_step import our_step
 from benchmarks.training_runs import descend, final_scores, prepared, shortest
 from pert_jax.data.store import Store
@@ -53,7 +53,7 @@ class Case:
     def best_rate(self, recipe: str, steps: int) -> float:
         rate = _FIRST_PAPER_RATE
         if recipe == "fast":
-            rate = pretraining("tiny:fast", {}).train.learning_rate
+            rate = TUNED_RATES["tiny:fast"]
         return descend(functools.partial(self.loss, recipe, steps), rate)
 
     def step_seconds(self) -> list[float]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measuring import Folders, Row, overrides, pretraining, remembered
+from benchmarks.measuring import Folders, Row, finetuning, pretraining, remembered
 from pert_jax.data import store
 from pert_jax.data.workers import Workers
 from pert_jax.errors import Diverged
@@ -17,8 +17,6 @@ from pert_jax.finetuning.seed_noise import clear_gap
 from pert_jax.pretraining.run import pretrain
 from pert_jax.pretraining.setup import PretrainingSetup
 from pert_jax.runtime import storage
-from pert_jax.settings.finetuning import FinetuneSettings
-from pert_jax.settings.loading import load as load_settings
 from pert_jax.settings.pretraining import PretrainSettings
 
 SHORT_LENGTH = 32
@@ -49,7 +47,7 @@ def final_scores(settings: PretrainSettings, folder: storage.Path) -> dict[str, 
 
 def fine_tuned(task: str, keys: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """What the fine-tuning's results.json holds."""
-    settings = load_settings(FinetuneSettings, task, overrides(keys))
+    settings = finetuning(task, keys)
     return remembered(Path(f"{folder}.json"), lambda: finetune(settings, storage.path(folder)))
 
 

@@ -3,12 +3,10 @@
 import functools
 from collections.abc import Iterator
 
-from benchmarks.measuring import Folders, Row, overrides, remembered
+from benchmarks.measuring import Folders, Row, finetuning, remembered
 from benchmarks.time_to_loss import PAPER_STEPS, Case
 from pert_jax.finetuning.run import finetune
 from pert_jax.runtime import storage
-from pert_jax.settings.finetuning import FinetuneSettings
-from pert_jax.settings.loading import load as load_settings
 
 _SETS = {  # The task, its files, its score, and its keys
     "ChnSentiCorp": (
@@ -44,8 +42,8 @@ def rows(folders: Folders) -> Iterator[Row]:
         results = []
         for run in runs:
             case.loss(*run)
-            given = overrides({**files, **keys, **_SHARED, "init_from": case.folder(*run)})
-            settings = load_settings(FinetuneSettings, task, given)
+            given = {**files, **keys, **_SHARED, "init_from": case.folder(*run)}
+            settings = finetuning(task, given)
             folder = f"{case.folder(*run)}-{task}"
             work = functools.partial(finetune, settings, storage.path(folder))
             results.append(remembered(folders.work / f"{folder}.json", work))

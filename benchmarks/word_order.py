@@ -22,7 +22,7 @@ from pert_jax.tokenization.boundaries import sentence_starts
 _HEADS, _BASE = ("both", "pointer", "mask"), "google-bert/bert-base-uncased"
 _SMALL_STEPS, _SMALL_RATES = {"en": 5000, "zh": 1500}, {"en": 1.1e-3, "zh": 1.5e-3}
 _BRIEFLY = {"train.steps": 100, "train.batch_size": 16, "data.seq_len": 32, "eval_rows": 64}
-_BASE_RATES = (1.25e-4, 1.6e-5)  # The default, and an eighth of it for an eighth of its batch
+_BASE_RATES = (1.25e-4, 1.6e-5)  # The default for a usual step, and for this one
 _REAL_SCORES = (
     ("precision", "rightly_changed"),
     ("recall", "repaired"),
