@@ -39,7 +39,9 @@ _CACHE = re.compile(r"cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")
 
 def named_format(name: storage.PathLike) -> str:
     """By the suffix alone. It is empty if the suffix is unknown."""
-    stem = lines.COMPRESSED.sub("", str(name).rpartition("/")[2].lower())
+    stem = str(name).rpartition("/")[2].lower()
+    if lines.compression_of(stem):
+        stem = stem.rpartition(".")[0]
     suffix = stem.rpartition(".")[2] if "." in stem else ""
     return _BY_SUFFIX.get(suffix, "text" if _TEXT_SUFFIX.fullmatch(suffix) else "")
 

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import json
 import os
+import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -18,6 +20,8 @@ from pert_jax.runtime import storage
 Located = tuple[str, Any]  # Where a value is, for messages, and the value
 Numbered = Iterable[tuple[int, str]]  # Lines
 _BATCH_SIZE = 128
+_DEEPEST_NESTING = 100  # Python parses values that are too deep for it to pickle or to walk.
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
@@ -37,7 +41,7 @@ def _class_name(name: str, number: int) -> ClassName:
 def json_lines(numbered: Numbered, name: str) -> Iterator[Located]:
     for number, line in numbered:
         if line.strip():
-            yield f"{name}, line {number}", lines.parse_json(line, name, number)
+            yield f"{name}, line {number}", _parse_json(line, name, number)
 
 
 def json_value(numbered: Numbered, name: str) -> Iterator[Located]:
@@ -50,11 +54,46 @@ def json_value(numbered: Numbered, name: str) -> Iterator[Located]:
                 f"{name} is one JSON value, longer than the limit of {lines.LONGEST_LINE:,} "
                 "characters. Save it as JSON Lines, with one record per line."
             )
-    value = lines.parse_json("\n".join(parts), name)
+    value = _parse_json("\n".join(parts), name)
     if isinstance(value, list):
         yield from ((f"{name}, item {number}", item) for number, item in enumerate(value, 1))
     else:
         yield name, value
+
+
+def _parse_json(text: str, name: storage.PathLike, first_line: int = 1) -> Any:
+    """Parses JSON that starts at `first_line` of the file `name`."""
+    try:
+        value = json.loads(text.rstrip(), strict=False)
+        if text.count("[") + text.count("{") > _DEEPEST_NESTING and _is_too_deep(value):
+            raise RecursionError
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{name}, line {first_line + error.lineno - 1}: not valid JSON "
+            f"({error.msg}, column {error.colno}). Correct or remove the line."
+        ) from None
+    except RecursionError:
+        raise InputError(
+            f"{name}, line {first_line}: the JSON is nested deeper than the limit of "
+            f"{_DEEPEST_NESTING}. Remove that record."
+        ) from None
+    except ValueError:
+        raise InputError(
+            f"{name}, line {first_line}: a number has more digits than the limit of "
+            f"{sys.get_int_max_str_digits():,}. Put it in quotes."
+        ) from None
+    if _ESCAPED_SURROGATE.search(text):
+        # Half an emoji, as left by tools that cut UTF-16 strings, cannot be tokenised.
+        return json.loads(lines.well_formed(json.dumps(value, ensure_ascii=False)))
+    return value
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(_DEEPEST_NESTING + 1):
+        nested = [each for each in level if isinstance(each, list | dict)]
+        level = [x for each in nested for x in (each.values() if isinstance(each, dict) else each)]
+    return bool(nested)
 
 
 def wiki_articles(numbered: Numbered, name: str) -> Iterator[str]:
@@ -143,9 +182,7 @@ def _label_names(schema: pyarrow.Schema, file: storage.Path) -> dict[str, list[s
 
 @contextlib.contextmanager
 def _opened(file: storage.Path, kind: str) -> Iterator[Any]:
-    if not file.exists():
-        raise InputError(f"{file} does not exist. Check the path.")
-    with file.open("rb") as raw:
+    with lines.open_binary(file) as raw:
         is_ipc_file = raw.read(6) == b"ARROW1"
         raw.seek(max(raw.seek(0, os.SEEK_END) - len(_END_OF_STREAM), 0))
         is_ended = raw.read() == _END_OF_STREAM

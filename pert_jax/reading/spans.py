@@ -40,7 +40,7 @@ def work_items(corpus: Corpus) -> list[list[Span]]:
 
 
 def _spans(corpus: Corpus, name: str, size: int, wanted: int) -> Iterator[tuple[Span, int]]:
-    is_compressed = lines.COMPRESSED.search(name) or name.endswith(".parquet")
+    is_compressed = lines.compression_of(name) or name.endswith(".parquet")
     text_bytes = size * _COMPRESSION if is_compressed else size
     kind = corpus.format_of(name) if text_bytes > wanted else ""
     if kind == "parquet":

@@ -1,4 +1,3 @@
-import io
 import random
 import sys
 
@@ -111,10 +110,12 @@ def test_minus_is_a_class_beside_plus(tmp_path):
     assert TASKS["classify"].find_labels(examples, ()) == ("+", "-")
 
 
-def test_raw_lines_from_stdin_stay_in_step(monkeypatch):
+def test_raw_lines_from_stdin_stay_in_step(tmp_path, monkeypatch):
     lines = ["text, please", "", 'a "quote', "label"]
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\n".join(lines).encode())))
-    examples = read_examples(TASKS["classify"], "-", TaskOptions(), "predict")
+    (tmp_path / "piped").write_text("\n".join(lines))
+    with open(tmp_path / "piped") as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        examples = read_examples(TASKS["classify"], "-", TaskOptions(), "predict")
     assert list(examples) == [Text(line) for line in lines]
 
 

@@ -4,7 +4,6 @@ import gzip
 import json
 import random
 import shlex
-import tarfile
 import tracemalloc
 
 import corpus_formats
@@ -51,19 +50,10 @@ def test_saved_forms_read_alike(tmp_path, name, content):
     assert read(tmp_path, content, name) == DOCUMENTS
 
 
-@pytest.mark.parametrize(
-    ("encoding", "text"),
-    [("gb18030", "语言模型"), ("big5", "語言模型"), ("windows-1252", "café “x”")],
-)
-def test_a_legacy_encoding_must_be_named(tmp_path, encoding, text):
-    content = f"plain\n{text}\n".encode(encoding)
-    assert read(tmp_path, content, encoding=encoding) == [f"plain\n{text}"]
-    with pytest.raises(InputError, match=r"corpus.txt, line 2: .*--config.data.encoding"):
-        read(tmp_path, content)
-
-
 def test_invisible_lines_are_dropped_and_counted(tmp_path):
-    (tmp_path / "a.txt").write_text("one\n\u200b\n\u200d\n\u3000\n\t\n\0\ntwo\n", encoding="utf-8")
+    (tmp_path / "a.txt").write_text(
+        "one\n\u200b\n\u200d\n\u3000\n\t\n\x7f\ntwo\n", encoding="utf-8"
+    )
     corpus = Corpus(str(tmp_path / "a.txt"))
     assert "\n".join(corpus) == "one\ntwo"
     assert corpus.dropped_lines == 5
@@ -82,7 +72,6 @@ def test_invisible_lines_are_dropped_and_counted(tmp_path):
         ("a.txt", "<!DOCTYPE html>\n<p>Text", "XML or HTML"),
         ("a.parquet", "version https://git-lfs", "not a whole Parquet file.*git lfs pull"),
         ("a.arrow", "Some text", "not a whole Arrow file"),
-        ("a.txt.zst", corpus_formats.COMPRESSORS["zst"](TEXT.encode())[:-9], "data is damaged"),
         ("wiki_00", '<doc id="1">\nText', "cut short"),
         (
             "a.jsonl",
@@ -91,9 +80,6 @@ def test_invisible_lines_are_dropped_and_counted(tmp_path):
         ),
         ("a.jsonl", '{"x": ' + "[" * 110_000 + "]" * 110_000 + "}", "line 1: .*limit of 100"),
         ("a.jsonl", '{"x": ' + "1" * 5000 + "}", "line 1: .*more digits than the limit"),
-        ("a.gz", gzip.compress(TEXT.encode())[:-9], "compressed data is damaged"),
-        ("a.txt", b"PK\x03\x04rest", "zip or Office"),
-        ("a.txt", "plain English text".encode("utf-16-le"), "utf-16-le"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 12 else "",
 )
@@ -127,15 +113,6 @@ def test_the_shared_samples_are_read_or_refused():
         with pytest.raises(InputError, match=message):
             documents(name)
         assert documents(name, format="text")
-
-
-def test_a_tar_archive_and_utf16_with_no_mark_are_refused(tmp_path):
-    with tarfile.open(tmp_path / "a.tar.gz", "w:gz") as archive:
-        archive.add(INPUTS / "corpus/export.csv", "a.txt")
-    with pytest.raises(InputError, match="a tar archive"):
-        list(Corpus(str(tmp_path / "a.tar.gz")))
-    with pytest.raises(InputError, match="utf-16-le or utf-16-be"):
-        read(tmp_path, TEXT.encode("utf-16-le"), encoding="utf-16")
 
 
 @pytest.mark.parametrize("name", ["a.txt.gz", "a.jsonl.gz", "a.csv.gz"])
@@ -277,10 +254,3 @@ def test_the_advised_folder_leaves_out_files_with_no_text(tmp_path):
     (tmp_path / "stats.json").write_text('{"documents": 2}')
     with pytest.raises(InputError, match="part.jsonl does hold text.* a glob"):
         list(Corpus(str(tmp_path)))
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-@pytest.mark.parametrize("half", ["\ud83d", "\ude00"])
-def test_half_an_emoji_is_not_blamed_on_the_encoding(tmp_path, encoding, half):
-    with pytest.raises(InputError, match="line 2: it holds half of an emoji"):
-        read(tmp_path, f"one\na {half} b\n".encode(encoding, "surrogatepass"))

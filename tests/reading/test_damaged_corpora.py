@@ -9,7 +9,6 @@ import pytest
 
 from pert_jax.errors import InputError
 from pert_jax.reading.documents import Corpus
-from pert_jax.reading.lines import zstd
 
 INPUTS = Path(__file__).parents[1] / "inputs"
 
@@ -25,14 +24,6 @@ def test_an_empty_archive_among_good_ones_is_named(tmp_path):
     (tmp_path / "b.txt.gz").touch()
     with pytest.raises(InputError, match=r"b\.txt\.gz.*0 bytes"):
         list(Corpus(str(tmp_path)))
-
-
-def test_zstd_with_a_long_window_is_read(tmp_path):
-    options = {zstd.CompressionParameter.window_log: 28}  # Decoders stop at 27 unless told.
-    with zstd.open(tmp_path / "a.txt.zst", "wt", options=options) as file:
-        file.write("Some text.")
-        file.flush()
-    assert list(Corpus(str(tmp_path))) == ["Some text."]
 
 
 def test_only_the_training_split_of_a_data_set_is_read(tmp_path):

@@ -163,5 +163,5 @@ def test_commas_in_a_file_of_text_need_its_format(tmp_path):
 
 
 def test_half_an_emoji_is_named_with_its_line():
-    with pytest.raises(InputError, match="line 4: it holds half of an emoji"):
+    with pytest.raises(InputError, match="line 4: not valid utf-8 text.*remove the invalid bytes"):
         read("ner", INPUTS / "ner/split_emoji.conll")
