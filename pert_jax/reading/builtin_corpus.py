@@ -26,7 +26,7 @@ def versions() -> list[str]:
 
 @functools.cache
 def documents() -> tuple[str, ...]:
-    """A document for each docstring or help topic, and no paragraph twice."""
+    """Returns a document for each docstring or help topic, without repeated paragraphs."""
     seen: set[str] = set()
     found = []
     for text in (*topics.values(), *_docstrings()):

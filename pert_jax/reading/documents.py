@@ -28,7 +28,8 @@ BUILTIN = "builtin"
 # Longer documents continue as new ones. That bounds memory, and lets a file with no blank line
 # be split into training and held-out text.
 LONGEST_DOCUMENT = 100_000
-_SUSPICIOUS_PIECES = 10  # Of one line. Then the line limit is checked before any more work is done.
+# After this many pieces of one line, the file is checked for the line limit before it is tokenised.
+_PIECES_BEFORE_CHECK = 10
 _VISIBLE = regex.compile(r"[^\s\p{Cc}\p{Cf}]")
 
 
@@ -37,20 +38,24 @@ class Span:
     """A source of documents that can be read alone: a file, or a part of one."""
 
     name: str
-    part: tuple[int, int] | None = None  # Row groups of a Parquet file, or else bytes
+    part: tuple[int, int] | None = None  # This is a range of Parquet row groups, or of bytes.
 
 
 @dataclasses.dataclass
 class Corpus:
-    """Iterates over documents: strings with one paragraph per line."""
+    """Iterates over documents: strings with one paragraph per line.
 
-    source: str  # A file, folder or glob, "tfds:NAME", or BUILTIN
+    `source` is a file, a folder, a glob, "tfds:NAME" or BUILTIN. `split` selects a folder's files.
+    Reading counts the lines with nothing visible in `dropped_lines`, and marks the `columns` used.
+    """
+
+    source: str
     encoding: str = ""
     text_field: str = "text"
     format: str = ""
-    split: splits.Wanted | None = None  # Of a folder that is read for a task
-    dropped_lines: int = 0  # Lines with nothing visible in them, in the latest pass
-    columns: dict[str, bool] = dataclasses.field(default_factory=dict)  # Whether each was read
+    split: splits.Wanted | None = None
+    dropped_lines: int = 0
+    columns: dict[str, bool] = dataclasses.field(default_factory=dict)
 
     def __iter__(self) -> Iterator[str]:
         found = False
@@ -75,9 +80,8 @@ class Corpus:
                 for text in self._texts(span):
                     yield from self._documents(text)
             except InputError:
-                if (
-                    span.part
-                ):  # Its lines are numbered from the part's start, and the file's are not.
+                # A part counts lines from its own start. The whole file fails with the true number.
+                if span.part:
                     all(True for text in self._texts(Span(span.name)) for _ in text)
                 raise
 
@@ -88,7 +92,7 @@ class Corpus:
         return found
 
     def understood(self, first: str) -> str:
-        """What was made of the source, once its `first` document has been read."""
+        """Describes how the source is read. Call it after reading the `first` document."""
         parts = []
         if self.has_files:
             count, kind = len(self.names), self.format_of(self.names[0])
@@ -102,7 +106,7 @@ class Corpus:
         return f"{self.source}{read_as} starts with {first[:100]!r}."
 
     def stamp(self) -> list[object]:
-        """Changes when the corpus may have, and costs no reading."""
+        """Returns a cache key for the corpus, without reading its text."""
         if self.source == BUILTIN:
             return [BUILTIN, builtin_corpus.versions()]
         options: list[object] = [self.encoding, self.text_field, *filter(None, [self.format])]
@@ -113,7 +117,7 @@ class Corpus:
 
     @functools.cached_property
     def stats(self) -> dict[str, StatResult]:
-        """Of every file, the skipped ones too."""
+        """Returns the size and date of every file, including the skipped ones."""
         return {str(file): stat for file, stat in listing.find_files(self.source).items()}
 
     @functools.cached_property
@@ -121,7 +125,7 @@ class Corpus:
         return formats.data_files(self.source, self.format, self.split)
 
     def _texts(self, span: Span) -> Iterator[Iterable[str]]:
-        """Runs of lines that no document continues past."""
+        """Yields the lines of each record or text file. No document spans two of those."""
         name, kind = span.name, self.format_of(span.name) if self.has_files else ""
         if self.source == BUILTIN:
             yield from map(_pieces, builtin_corpus.documents())
@@ -141,7 +145,7 @@ class Corpus:
         unended, is_checked = 0, False
         for _, piece in read():
             unended = 0 if piece.endswith("\n") else unended + 1
-            if unended > _SUSPICIOUS_PIECES and not is_checked:
+            if unended > _PIECES_BEFORE_CHECK and not is_checked:
                 is_checked = all(read())
             yield piece
 
@@ -183,7 +187,7 @@ class Corpus:
         return text or ""
 
     def _advice(self, row: tables.Row, name: str) -> str:
-        """For a record without its text. Another field is no fix if other records have this one."""
+        """Returns the fix for a record with no text, which depends on whether others have text."""
         if self._starts_with_text(name):
             return "Correct or remove the record."
         if other := next(filter(self._starts_with_text, self.names), None):
@@ -232,7 +236,7 @@ def _modified(name: str, seconds: int) -> int:
 
 
 def _pieces(text: str) -> Iterator[str]:
-    """A record's lines. A record is one document, so its blank lines separate nothing."""
+    """Yields a record's lines without the blank ones, because a record is one document."""
     for line in text.replace("\r\n", "\n").replace("\r", "\n").split("\n"):
         if not line.isspace():
             for start in range(0, len(line), LONGEST_DOCUMENT):

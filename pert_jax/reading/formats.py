@@ -10,7 +10,7 @@ from pert_jax.reading.listing import find_files
 from pert_jax.runtime import storage
 
 BINARY = ("parquet", "arrow")
-RECORDS = ("jsonl", "json", *BINARY)  # Their fields have names without a header.
+RECORDS = ("jsonl", "json", *BINARY)  # These name their fields without a header.
 TABLES = ("csv", "tsv")
 FORMAT_FLAG = "--config.data.format (--format for predict)"
 _BY_SUFFIX = {
@@ -19,12 +19,12 @@ _BY_SUFFIX = {
     **dict.fromkeys(("conll", "bio", "iob", "iob2", "bmes", "bioes"), "conll"),
     **dict.fromkeys(("xml", "html", "htm", "xhtml", "sgml"), "markup"),
 }
-# With none, a part's number, or a language's code, a file is text too.
+# A file is also text if it has no suffix, or ends in a shard number or a language code.
 _TEXT_SUFFIX = re.compile(
     r"te?xt|md|markdown|rst|raw|tokens|tok|seg|utf-?8|corpus|sents?|train|valid|dev|test|"
     r"|\d[\w-]*|(?!7z|db|js|py|pt|sh|so)[a-z]{2}([_-][a-z]+)?"
 )
-_OPENINGS = {  # What a file that is named as text may turn out to be
+_FORMAT_BY_START = {  # A file that is named as text may hold one of these formats.
     r'(\[\s*)?\{\s*"[^"]*"\s*:': "json",
     r"<doc id=": "wikiextractor",
     r"(?i)<(\?xml|!doctype|html)": "markup",
@@ -38,7 +38,7 @@ _CACHE = re.compile(r"cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow")
 
 
 def named_format(name: storage.PathLike) -> str:
-    """By the suffix alone. It is empty if the suffix is unknown."""
+    """Returns the format that the suffix implies, or "" if the suffix is unknown."""
     stem = str(name).rpartition("/")[2].lower()
     if lines.compression_of(stem):
         stem = stem.rpartition(".")[0]
@@ -47,9 +47,9 @@ def named_format(name: storage.PathLike) -> str:
 
 
 def format_of(name: storage.PathLike, given: str, opening: str) -> str:
-    """`given` is the user's choice. `opening` is the start of the text, if the format is text's."""
+    """Returns the user's `given` format, or the one that the name and the `opening` text imply."""
     found, opening = given or named_format(name), opening.lstrip()
-    seen = next((kind for start, kind in _OPENINGS.items() if re.match(start, opening)), "")
+    seen = next((kind for start, kind in _FORMAT_BY_START.items() if re.match(start, opening)), "")
     if not given and seen and (found in ("text", "") or seen == "pointer"):
         found = seen
     if found == "pointer":
@@ -77,7 +77,7 @@ def file_format(file: storage.PathLike, given: str, encoding: str) -> str:
 
 
 def opening_of(pieces: Iterable[str]) -> str:
-    """Up to the first two lines that are not blank. A long first line comes without its end."""
+    """Returns the first two lines that are not blank, or the start of a long first line."""
     filled = list(itertools.islice(filter(str.strip, itertools.islice(pieces, 200)), 2))
     return filled[0] if filled and not filled[0].endswith("\n") else "".join(filled)
 
@@ -85,10 +85,10 @@ def opening_of(pieces: Iterable[str]) -> str:
 def data_files(
     source: str, given: str, split: splits.Wanted | None = None
 ) -> tuple[list[storage.Path], list[storage.Path]]:
-    """Those that hold data, and those that are skipped. A file that is named alone is data.
+    """Returns the files to read and the files to skip. A single named file is always read.
 
-    Of files that are named after splits, those of `split` are taken. With no `split`, as for a
-    corpus, all are, unless they are a Hub data set's: then its training files are.
+    If the files are named after splits, only the wanted `split` is read. A corpus has no `split`,
+    so all of its files are read, except that a Hub data set gives only its training files.
     """
     files = list(find_files(source))
     if files == [storage.path(source)]:
@@ -99,7 +99,7 @@ def data_files(
         taken, split = data, split or "train"
     if split and is_divided(taken):
         wanted, named = splits.files_of(taken, split), splits.named_files(taken)
-        if not wanted and split == "train":  # As data.csv beside test.csv
+        if not wanted and split == "train":  # For example, data.csv lies beside test.csv.
             wanted = [file for file in taken if file not in named]
         if not wanted and split != "predict":
             holds = listed(file.name for file in taken)
@@ -109,18 +109,18 @@ def data_files(
 
 
 def readable(files: Sequence[storage.Path], given: str) -> list[storage.Path]:
-    """Those of a folder's files that may hold data."""
+    """Returns a folder's files without its metadata, caches and unknown formats."""
     taken = [f for f in files if not _METADATA.fullmatch(f.name) and (given or named_format(f))]
     if all(file.suffix == ".md" for file in taken):
         taken = [file for file in files if file.suffix == ".md"]
     if not taken:
         raise unknown_format(files[0])
-    # `datasets` leaves caches beside the files that it saved, and a repository has its notes.
+    # `datasets` leaves caches beside the files that it saved.
     return [file for file in taken if not _CACHE.fullmatch(file.name)] or taken
 
 
 def is_divided(files: Sequence[storage.Path]) -> bool:
-    """Whether they are named after splits. Among many articles, "turing-test.txt" is not."""
+    """Returns whether the files are named after splits. One "turing-test.txt" of many is not."""
     named = splits.named_files(files)
     is_text = all(named_format(file) == "text" for file in files)
     return bool(named) and not (is_text and len(named) < len(files) / 4)
@@ -134,6 +134,6 @@ def unknown_format(name: storage.PathLike) -> InputError:
 
 
 def listed(names: Iterable[object], most: int = 8) -> str:
-    """A list for a message, which stays short however many there are."""
+    """Joins names for a message, and counts those after the first `most`."""
     every = [str(name)[:60] for name in names]
     return ", ".join(every[:most]) + (f" and {len(every) - most:,} more" if every[most:] else "")

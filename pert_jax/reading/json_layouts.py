@@ -7,7 +7,7 @@ from pert_jax.reading.records import Located
 
 
 def rows_in(where: str, value: Any) -> Iterator[Located]:
-    """Any other value is one row."""
+    """Yields the rows of a table that is stored as one object. Any other value is one row."""
     if not isinstance(value, dict):
         yield where, value
     elif {"columns", "data"} <= value.keys() <= {"columns", "index", "data"}:  # pandas' "split"
@@ -26,7 +26,7 @@ def rows_in(where: str, value: Any) -> Iterator[Located]:
 
 
 def _label_studio(task: dict[str, Any]) -> dict[str, Any]:
-    """Its full export. The first annotation that was not cancelled counts."""
+    """Flattens a Label Studio task, with its first annotation that was not cancelled."""
     fields = {"id": task.get("id")} | task["data"]
     done = (x for x in task["annotations"] if isinstance(x, dict) and not x.get("was_cancelled"))
     if (annotation := next(done, None)) is None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from pert_jax.errors import InputError
 
-# Python's, JSON's and NumPy's brackets, PostgreSQL's braces, and what R and Scala put in front
+# Python, JSON and NumPy print brackets, PostgreSQL prints braces, and R and Scala print a call.
 _PRINTED = re.compile(
     r"(?s)\[(.*)\]|\{(.*)\}|(?:c|[lL]ist|[sS]et|Vector|ArraySeq|WrappedArray|Array)?\((.*)\)"
 )
@@ -20,7 +20,7 @@ _FLAG = re.compile(r"(?i)true|false|-?\d+\.?\d*")
 
 
 def printed_list(cell: str, where: str) -> list[Any] | None:
-    """The items, or None if the cell is not written as a list."""
+    """Returns the items, or None if the cell is not written as a list."""
     cell = cell.strip()
     if match := _PRINTED.fullmatch(cell):
         inside = next(part for part in match.groups() if part is not None).strip()
@@ -49,7 +49,7 @@ def _items(inside: str) -> list[Any] | None:
 
 
 def _python_items(inside: str) -> list[Any]:
-    """NumPy prints no commas, and Python would join its strings into one."""
+    """Parses a Python literal, after adding the commas that NumPy leaves out between strings."""
     parts, after_string = [], False
     for token in tokenize.generate_tokens(io.StringIO(f"[{inside}]").readline):
         if token.string == "..." or token.type == tokenize.COMMENT:
@@ -58,7 +58,7 @@ def _python_items(inside: str) -> list[Any]:
             is_string = token.type == tokenize.STRING
             parts += [","] * (is_string and after_string) + [token.string]
             after_string = is_string
-    # What is left of `array([1], dtype=int32)` is a list in parentheses.
+    # This turns `array([1], dtype=int32)` into the literal `([1])`.
     for index in reversed([n for n, part in enumerate(parts) if part in ("array", "dtype")]):
         del parts[
             slice(index, index + 1) if parts[index] == "array" else slice(index - 1, index + 3)

@@ -14,10 +14,10 @@ from pert_jax.runtime import storage
 
 
 def find_files(source: str) -> dict[storage.Path, StatResult]:
-    """Sorted, with their sizes and dates, and without hidden ones and our own output."""
+    """Returns the files in name order, without hidden files and pert_jax's own output."""
     root = storage.path(source)
     is_pattern = not root.exists()
-    # The number of parts before the first one that has a wildcard
+    # The depth counts the parts of the path that come before its first wildcard.
     depth = next((n for n, part in enumerate(root.parts) if glob.has_magic(part)), 0)
     if is_pattern and not depth:
         files = {}
@@ -54,27 +54,27 @@ def _on_disk(root: storage.Path, depth: int) -> set[storage.Path]:
 
 
 def _in_bucket(root: storage.Path, depth: int) -> dict[storage.Path, StatResult]:
-    """By one listing of the folder that has no wildcard in its name."""
+    """Lists the folder above the first wildcard once, because each request is slow."""
     if not depth and not root.is_dir():
         return {root: root.stat()}
     top = root.parents[len(root.parts) - depth - 1] if depth else root
     pattern = "/".join(root.parts[depth:]) if depth else "*"
     wanted = re.compile(fsspec.utils.glob_translate(pattern))
     listing = storage.in_bucket(top).files()
-    names = collections.defaultdict[tuple[str, ...], set[str]](set)  # In each folder below the top
+    children = collections.defaultdict[tuple[str, ...], set[str]](set)
     for parts in (file.relative_to(top).parts for file in listing):
         for number in range(1, len(parts)):
-            names[parts[:number]].add(parts[number])
+            children[parts[:number]].add(parts[number])
 
     def is_taken(parts: tuple[str, ...]) -> bool:
         paths = [parts[:number] for number in range(1, len(parts) + 1)]
-        is_passed_over = any(x[-1].startswith(".") or _is_output(names.get(x, ())) for x in paths)
-        return not is_passed_over and any(wanted.match("/".join(x)) for x in paths)
+        is_skipped = any(x[-1].startswith(".") or _is_output(children.get(x, ())) for x in paths)
+        return not is_skipped and any(wanted.match("/".join(x)) for x in paths)
 
     return {file: x for file, x in listing.items() if is_taken(file.relative_to(top).parts)}
 
 
 def _is_output(names: Collection[str]) -> bool:
-    """Whether a folder is a run, a study or a prepared corpus, which may lie inside its source."""
+    """Recognises a run, a study or a prepared corpus, any of which may lie inside its source."""
     is_locked = ".lock" in names or ".lease" in names
     return is_locked or ("corpus.json" in names and "tokenizer" in names)

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def strings_in(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    """Every string, in order, with its path."""
+    """Yields every string, in order, with its path."""
     if isinstance(value, str):
         yield path, value
     elif isinstance(value, list):
@@ -18,7 +18,7 @@ def strings_in(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
 
 
 def likeliest_path(record: dict[str, Any]) -> str:
-    """The one with the most text, where a name or a hash counts for little. It may be empty."""
+    """Returns the path with the most text, or "". An id or a hash counts as one character."""
     lengths = collections.Counter[str]()
     for path, text in strings_in(record):
         lengths[path] += 1 if text.isascii() and " " not in text else len(text)

@@ -17,8 +17,8 @@ from pert_jax.errors import InputError
 from pert_jax.reading import lines
 from pert_jax.runtime import storage
 
-Located = tuple[str, Any]  # Where a value is, for messages, and the value
-Numbered = Iterable[tuple[int, str]]  # Lines
+Located = tuple[str, Any]  # A value follows its file and line, which messages quote.
+NumberedLines = Iterable[tuple[int, str]]
 _BATCH_SIZE = 128
 _DEEPEST_NESTING = 100  # Python parses values that are too deep for it to pickle or to walk.
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -26,7 +26,7 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 class ClassName(str):
-    """A label that a data set stores as a number, which is how an unnamed head knows it."""
+    """A `ClassLabel`'s name. Its number matches it to a model whose labels have no names."""
 
     number: int
 
@@ -38,14 +38,14 @@ def _class_name(name: str, number: int) -> ClassName:
     return found
 
 
-def json_lines(numbered: Numbered, name: str) -> Iterator[Located]:
+def json_lines(numbered: NumberedLines, name: str) -> Iterator[Located]:
     for number, line in numbered:
         if line.strip():
             yield f"{name}, line {number}", _parse_json(line, name, number)
 
 
-def json_value(numbered: Numbered, name: str) -> Iterator[Located]:
-    """An array's items, or the one object."""
+def json_value(numbered: NumberedLines, name: str) -> Iterator[Located]:
+    """Yields the items of a JSON array, or the file's one object."""
     parts, length = [], 0
     for _, line in numbered:
         parts.append(line.removesuffix("\n"))
@@ -96,7 +96,7 @@ def _is_too_deep(value: Any) -> bool:
     return bool(nested)
 
 
-def wiki_articles(numbered: Numbered, name: str) -> Iterator[str]:
+def wiki_articles(numbered: NumberedLines, name: str) -> Iterator[str]:
     article: list[str] | None = None
     for number, line in numbered:
         if article is None and line.startswith("<doc "):
@@ -118,14 +118,14 @@ def wiki_articles(numbered: Numbered, name: str) -> Iterator[str]:
 def columnar(
     file: storage.Path, kind: str, column: str = "", row_groups: tuple[int, int] | None = None
 ) -> Iterator[Located]:
-    """With a `column`, the others are not read, and are None. Without, class labels are names."""
-    with _opened(file, kind) as reader:
+    """Yields rows with class labels as names. If `column` is given, all other fields are None."""
+    with _open_columnar(file, kind) as reader:
         schema = reader.schema_arrow if kind == "parquet" else reader.schema
         wanted, number = [column] if column in schema.names else schema.names, 0
         if kind == "parquet":
             groups = range(*row_groups or (reader.num_row_groups,))
             number = sum(reader.metadata.row_group(n).num_rows for n in range(groups.start))
-            # One group per call, or pyarrow holds on to every group that it has read.
+            # pyarrow keeps every row group of a call in memory, so each call reads one.
             batches: Iterable[Any] = (
                 batch
                 for group in groups
@@ -144,13 +144,13 @@ def columnar(
 
 
 def row_group_bytes(file: storage.Path) -> list[int]:
-    """Of a Parquet file, before compression."""
-    with _opened(file, "parquet") as reader:
+    """Returns the uncompressed size of each row group of a Parquet file."""
+    with _open_columnar(file, "parquet") as reader:
         return [reader.metadata.row_group(n).total_byte_size for n in range(reader.num_row_groups)]
 
 
 def with_label_names(record: dict[str, Any], names: Mapping[str, list[str]]) -> dict[str, Any]:
-    """A number outside the names, such as the usual -1, means that there is no label."""
+    """Replaces label ids with names. An id out of range, such as the usual -1, becomes None."""
 
     def named(value: Any, among: list[str]) -> Any:
         if isinstance(value, list):
@@ -165,7 +165,7 @@ def with_label_names(record: dict[str, Any], names: Mapping[str, list[str]]) -> 
 
 
 def _label_names(schema: pyarrow.Schema, file: storage.Path) -> dict[str, list[str]]:
-    """Those of each `ClassLabel`, or list of them, that Hugging Face's datasets recorded."""
+    """Returns the class names that Hugging Face's datasets recorded for each column."""
     beside = file.parent / "dataset_info.json"
     if stored := (schema.metadata or {}).get(b"huggingface"):
         info = json.loads(stored).get("info", {})
@@ -181,13 +181,14 @@ def _label_names(schema: pyarrow.Schema, file: storage.Path) -> dict[str, list[s
 
 
 @contextlib.contextmanager
-def _opened(file: storage.Path, kind: str) -> Iterator[Any]:
+def _open_columnar(file: storage.Path, kind: str) -> Iterator[Any]:
     with lines.open_binary(file) as raw:
         is_ipc_file = raw.read(6) == b"ARROW1"
         raw.seek(max(raw.seek(0, os.SEEK_END) - len(_END_OF_STREAM), 0))
         is_ended = raw.read() == _END_OF_STREAM
         raw.seek(0)
         try:
+            # pyarrow would silently read a stream that was cut short between two batches.
             if kind == "arrow" and not is_ipc_file and not is_ended:
                 raise pyarrow.ArrowInvalid("it lacks the mark of its end")
             if kind == "parquet":
@@ -197,7 +198,7 @@ def _opened(file: storage.Path, kind: str) -> Iterator[Any]:
             else:
                 yield pyarrow.ipc.open_file(raw) if is_ipc_file else pyarrow.ipc.open_stream(raw)
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-            if isinstance(error, OSError) and error.errno:  # The disk's fault, not the file's
+            if isinstance(error, OSError) and error.errno:  # The storage failed, not the file.
                 raise
             raise InputError(
                 f"{file} is not a whole {kind.title()} file ({str(error).splitlines()[0][:120]}). "

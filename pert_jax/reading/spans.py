@@ -11,22 +11,22 @@ from pert_jax.reading.documents import Corpus, Span
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import with_progress
 
-SMALLEST_ITEM, _LARGEST_ITEM = 2 << 20, 256 << 20  # Bytes of text
+SMALLEST_ITEM, _LARGEST_ITEM = 2 << 20, 256 << 20  # These count bytes of text.
 _WANTED_ITEMS, _READERS = 256, 16
-_COMPRESSION = 3  # About how much larger a compressed file's text is
+_COMPRESSION_RATIO = 3  # This estimate only balances the work items.
 _SEARCH_BYTES = 1 << 20
 _SEPARATORS = {"text": regex.compile(rb"\n\r?\n"), "jsonl": regex.compile(rb"\n")}
 
 
 def work_items(corpus: Corpus) -> list[list[Span]]:
-    """Together and in order, they give the corpus's documents. A compressed file is never cut."""
+    """Returns groups of spans that cover the corpus in order. A compressed file is never cut."""
     if not corpus.has_files:
         return [[Span(corpus.source)]]
     sizes = {name: corpus.stats[name].length for name in corpus.names}
     wanted = min(max(sum(sizes.values()) // _WANTED_ITEMS, SMALLEST_ITEM), _LARGEST_ITEM)
     items: list[list[Span]] = []
     filled = wanted
-    # Only a file that is to be cut is looked into, and in a bucket that takes several requests.
+    # Finding where to cut a file in a bucket takes several requests, so threads share the files.
     with futures.ThreadPoolExecutor(_READERS) as readers:
         cut = readers.map(lambda name: list(_spans(corpus, name, sizes[name], wanted)), sizes)
         counted = with_progress(cut, "scan", "files", len(sizes))
@@ -41,7 +41,7 @@ def work_items(corpus: Corpus) -> list[list[Span]]:
 
 def _spans(corpus: Corpus, name: str, size: int, wanted: int) -> Iterator[tuple[Span, int]]:
     is_compressed = lines.compression_of(name) or name.endswith(".parquet")
-    text_bytes = size * _COMPRESSION if is_compressed else size
+    text_bytes = size * _COMPRESSION_RATIO if is_compressed else size
     kind = corpus.format_of(name) if text_bytes > wanted else ""
     if kind == "parquet":
         first, filled, groups = 0, 0, records.row_group_bytes(storage.path(name))

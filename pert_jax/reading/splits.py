@@ -9,13 +9,13 @@ from pert_jax.errors import InputError
 from pert_jax.runtime import storage
 
 Name = Literal["train", "validation", "test"]
-# "scored" is dev, or else test. So is "predict" among files, but it takes every row of a table.
+# "scored" means dev, or else test. "predict" picks the same files, but every row of a table.
 Wanted = Name | Literal["scored", "predict"]
 COLUMNS = (
     *("split", "splits", "data_split", "dataset_split", "split_name", "set", "subset", "dataset"),
     *("partition", "fold", "semeval_set", "划分"),
 )
-_SPELLINGS: dict[Name, tuple[str, ...]] = {  # Best first
+_SPELLINGS: dict[Name, tuple[str, ...]] = {  # Earlier spellings are preferred.
     "train": ("train", "training", "训练集"),
     "validation": ("validation", "valid", "val", "dev", "eval", "development", "验证集"),
     "test": ("test", "testing", "测试集"),
@@ -32,14 +32,14 @@ def missing(source: object, wanted: Wanted, holds: str, advice: str) -> NoSplit:
 
 
 def spellings(wanted: Wanted) -> tuple[str, ...]:
-    """The names that it may have, best first."""
+    """Returns the names that the split may have, best first."""
     if wanted == "scored" or wanted == "predict":
         return _SPELLINGS["validation"] + _SPELLINGS["test"]
     return _SPELLINGS[wanted]
 
 
 def files_of(files: Sequence[storage.Path], wanted: Wanted) -> list[storage.Path]:
-    """Those that are named after the split, or lie in a folder that is."""
+    """Returns the files that are named after the split, or lie in a folder that is."""
     if not files:
         return []
     shared = len(os.path.commonpath([str(file.parent) for file in files]).split("/"))
@@ -51,23 +51,23 @@ def files_of(files: Sequence[storage.Path], wanted: Wanted) -> list[storage.Path
 
 
 def named_files(files: Sequence[storage.Path]) -> set[storage.Path]:
-    """Those that belong to any split."""
+    """Returns the files that belong to any split."""
     return {file for name in _SPELLINGS for file in files_of(files, name)}
 
 
 def named_by(cell: Any) -> Name | None:
-    """The split that a cell of a split column names. SICK calls its dev rows "TRIAL"."""
+    """Returns the split that a cell names. SICK calls its dev rows "TRIAL"."""
     words = ["dev"] if str(cell).strip().lower() == "trial" else _words(str(cell))
     return next((x for x in reversed(_SPELLINGS) if set(words) & set(_SPELLINGS[x])), None)
 
 
 def is_bare_name(cell: Any) -> bool:
-    """Whether a cell is a split's name, and nothing more."""
+    """Returns whether a cell is a split's name, and nothing more."""
     return isinstance(cell, str) and any(cell.strip().lower() in x for x in _SPELLINGS.values())
 
 
 def in_column(column: str, cells: Iterable[tuple[str, Any]]) -> set[Name]:
-    """The splits that it divides a table into, if any. Each cell comes with where it is."""
+    """Returns the splits that a column divides a table into. Each cell follows its location."""
     first = dict[str, str]()
     for where, cell in cells:
         first.setdefault(str(cell), where)
@@ -78,12 +78,12 @@ def in_column(column: str, cells: Iterable[tuple[str, Any]]) -> set[Name]:
                 f"{where}: the column {column!r} names splits, and {cell[:40]!r} is not one. Write "
                 "train, dev or test there, or rename the column to have every row read."
             )
-    # A file of one split is the one that its user chose, whichever that is.
+    # A file that holds only one split is read whole, because the user chose it.
     return found if len(found) > 1 else set()
 
 
 def row_filter(source: str, held: Collection[Name], wanted: Wanted) -> Callable[[Any], bool]:
-    """Tells by a row's cell whether it is wanted. `held` comes from `in_column`."""
+    """Returns a predicate on the cells of a split column. `held` comes from `in_column`."""
     if wanted == "scored":
         wanted = "validation" if "validation" in held else "test"
     if wanted not in held:

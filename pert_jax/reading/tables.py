@@ -20,13 +20,13 @@ from pert_jax.runtime import storage
 from pert_jax.runtime.console import say
 from pert_jax.runtime.spool import Spool
 
-Cells = tuple[int, list[str]]  # A line number, and the cells of the row that starts there
+Cells = tuple[int, list[str]]  # A row's cells follow the number of its first line.
 
 _HEAD_LINES = 200
-_TITLE_LINES = 20  # How far down a header is looked for
+_TITLE_LINES = 20  # The header must be among this many lines that are not blank.
 _DELIMITERS = "\t,;|"
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
-_FULL = re.compile(rf"[^{_DELIMITERS}]++([{_DELIMITERS}][^{_DELIMITERS}]++)+")
+_NO_EMPTY_CELL = re.compile(rf"[^{_DELIMITERS}]++([{_DELIMITERS}][^{_DELIMITERS}]++)+")
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d%?")
 _TOTAL = re.compile(r"(?i)((grand|sub) ?)?totals?:?|sum|合计|总计|合計|總計|汇总")
 _JSON_READERS = {"jsonl": records.json_lines, "json": records.json_value}
@@ -35,7 +35,7 @@ _JSON_READERS = {"jsonl": records.json_lines, "json": records.json_value}
 class Source:
     """A file, a data set's folder, stdin or `tfds:NAME`. `format` is empty if it is unknown.
 
-    `has_header` is the user's word on a table. `columns` tells which ones a reader has used.
+    `has_header` overrides the detection of a header. `columns` marks those that a reader used.
     With no `split`, every row is read.
     """
 
@@ -72,7 +72,7 @@ class Source:
                 )
 
     def stream(self) -> Iterator[str]:
-        """The lines, without holding them all."""
+        """Yields the lines without holding them all in memory."""
         return iter(self.lines) if self.files == [lines.STDIN] else self._read(self.name)
 
     def _read(self, name: str) -> Iterator[str]:
@@ -94,7 +94,7 @@ class Source:
         return f"{self.name}, line {number}"
 
     def understood(self) -> str:
-        """The format, the columns that were taken and left, and the files that were skipped."""
+        """Describes the format, the columns that were taken and left, and the skipped files."""
         taken = [repr(name) for name, is_used in self.columns.items() if is_used]
         left = [repr(name) for name, is_used in self.columns.items() if not is_used]
         lists = {"took": taken, "left": left, "skipped": [file.name for file in self.skipped]}
@@ -108,12 +108,12 @@ class Source:
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    where: str  # The file and line, for messages
+    where: str  # Messages quote this file and line.
     fields: dict[str, Any]
-    columns: dict[str, bool] = dataclasses.field(default_factory=dict)  # The source's
+    columns: dict[str, bool] = dataclasses.field(default_factory=dict)  # The source shares it.
 
     def find(self, names: Iterable[str]) -> str | None:
-        """The field that has the first of `names`, in any case. A number counts columns from 1."""
+        """Returns the key for the first of `names`, in any case. Numbers count columns from 1."""
         return _find(tuple(self.fields), tuple(names))
 
     def get(self, names: Iterable[str]) -> Any:
@@ -121,7 +121,7 @@ class Row:
         return None if key is None else self.value(key)
 
     def value(self, key: str) -> Any:
-        """NaN, which is how pandas marks a missing value, is None."""
+        """Returns a field and marks it as used. NaN, pandas' missing value, becomes None."""
         self.columns[key], value = True, self.fields[key]
         return None if isinstance(value, float) and math.isnan(value) else value
 
@@ -143,7 +143,7 @@ def flag(option: str) -> str:
 
 
 def as_text(value: Any, what: str) -> str:
-    """A string as it is, and a number or a boolean as JSON writes it."""
+    """Returns a string as it is, and a number or a boolean as JSON writes it."""
     if isinstance(value, str):
         return value
     if isinstance(value, int | float):
@@ -160,7 +160,7 @@ def read_rows(source: Source, known: Sequence[str]) -> Sequence[Row] | None:
 
 
 def stream_rows(source: Source, known: Sequence[str]) -> Iterator[Row] | None:
-    """The rows, or None if the source is plain text. A header holds some of the `known` names.
+    """Returns the rows, or None for plain text. A header is a line with some `known` names.
 
     If a known name is a number, a table needs no header. A split column selects the rows.
     """
@@ -177,7 +177,7 @@ def stream_rows(source: Source, known: Sequence[str]) -> Iterator[Row] | None:
 
 
 def row_splits(source: Source, known: Sequence[str]) -> set[splits.Name]:
-    """Those that a split column divides the rows into, if any."""
+    """Returns the splits that a split column divides the rows into, if there is one."""
     first = next(_every_row(source, known) or iter(()), None)
     return _split_column(source, known, first)[1] if first else set()
 
@@ -201,7 +201,7 @@ def _every_row(source: Source, known: Sequence[str]) -> Iterator[Row] | None:
         return _records(source)
     is_numbered = any(name.isdecimal() for name in known)
     found = None if source.has_header is False else _find_header(source, known)
-    if found and (source.has_header or not is_numbered or not _recurs(source, *found)):
+    if found and (source.has_header or not is_numbered or not _repeats_below(source, *found)):
         return _table(source, *found, has_header=True)
     first = next((index for index, line in enumerate(source.head) if line.strip()), None)
     if first is None:
@@ -214,7 +214,7 @@ def _every_row(source: Source, known: Sequence[str]) -> Iterator[Row] | None:
     is_one_column = {int(name) for name in known if name.isdecimal()} == {1}
     if is_numbered and (delimiter or (source.is_named_as_table and is_one_column)):
         delimiter, has_header = delimiter or "\t", source.has_header
-        if has_header is None and (has_header := _heads_numbers(source, first, delimiter)):
+        if has_header is None and (has_header := _is_above_numbers(source, first, delimiter)):
             source.note(
                 f"{source.where(first + 1)} is read as a header. If it is not, set "
                 f"{flag('header')} to False."
@@ -227,7 +227,7 @@ def no_header(source: Source, example: str) -> InputError:
     number, line = next(((n, s) for n, s in enumerate(source.head, 1) if s.strip()), (0, ""))
     if not number:
         return InputError(f"{source.name} is empty. Name a file that holds examples.")
-    if re.search("[,\t]", example) and (cause := _why_undivided(source, line)):
+    if re.search("[,\t]", example) and (cause := _delimiter_advice(source, line)):
         return InputError(f"{source.where(number)}: {cause}")
     return InputError(
         f"{source.where(number)}: no known column name in {line[:80]!r}. Start the file with a "
@@ -236,8 +236,8 @@ def no_header(source: Source, example: str) -> InputError:
     )
 
 
-def _why_undivided(source: Source, line: str) -> str:
-    """Naming columns cannot help a file whose first `line` is read as one cell."""
+def _delimiter_advice(source: Source, line: str) -> str:
+    """Returns the fix for a file whose first `line` is one cell, and "" for any other file."""
     if any(each in line for each in (_DELIMITERS if source.is_named_as_table else "\t")):
         return ""
     filled = list(filter(str.strip, source.head))
@@ -254,7 +254,7 @@ def _why_undivided(source: Source, line: str) -> str:
 
 
 def split_cells(source: Source, delimiter: str, first: int = 0) -> Iterator[Cells]:
-    """Every row from the line at index `first` on, empty ones too."""
+    """Returns every row from the line at index `first` on, including the empty ones."""
 
     def bare() -> Iterator[Cells]:
         rest = itertools.islice(source.stream(), first, None)
@@ -265,10 +265,10 @@ def split_cells(source: Source, delimiter: str, first: int = 0) -> Iterator[Cell
     # Spreadsheets quote cells, while corpora hold bare quotes that must not join lines.
     quotes = {bool(_QUOTED.fullmatch(x)) for _, cells in bare() for x in cells if '"' in x}
     if quotes:
-        count, is_ragged = _measure(bare())
+        count, is_ragged = _row_shape(bare())
         with contextlib.suppress(InputError):
             if is_ragged or all(quotes):
-                unquoted_count, is_ragged = _measure(_quoted_cells(source, delimiter, first))
+                unquoted_count, is_ragged = _row_shape(_quoted_cells(source, delimiter, first))
                 if unquoted_count == count or not is_ragged:
                     return _quoted_cells(source, delimiter, first)
     return bare()
@@ -303,14 +303,14 @@ def _head_rows(source: Source, first: int, delimiter: str) -> list[list[str]]:
     return [[cell.strip(' "') for cell in row] for row in rows]
 
 
-def _recurs(source: Source, first: int, delimiter: str) -> bool:
-    """Whether a cell of this row comes again below it, as a label would and a name would not."""
+def _repeats_below(source: Source, first: int, delimiter: str) -> bool:
+    """Returns whether a cell of this row repeats below it, as labels do and headers do not."""
     top, *rest = _head_rows(source, first, delimiter)
     return any(a and a == b for row in rest if row != top for a, b in zip(top, row, strict=False))
 
 
-def _heads_numbers(source: Source, first: int, delimiter: str) -> bool:
-    """Whether this row has a word above a column of numbers."""
+def _is_above_numbers(source: Source, first: int, delimiter: str) -> bool:
+    """Returns whether this row has a word above a column of numbers."""
     top, *rest = _head_rows(source, first, delimiter)
     columns = zip(top, *(row for row in rest if len(row) == len(top)), strict=False)
     return any(
@@ -320,19 +320,23 @@ def _heads_numbers(source: Source, first: int, delimiter: str) -> bool:
 
 
 def _find_header(source: Source, known: Sequence[str]) -> tuple[int, str] | None:
-    """The index and the delimiter of the first line with the most known names."""
-    names = {_plain_name(name) for name in known if not name.isdecimal()}
+    """Returns the index and the delimiter of the first line with the most known names."""
+    names = {_normalised(name) for name in known if not name.isdecimal()}
     filled = [(index, line) for index, line in enumerate(source.head) if line.strip()]
     best, most = None, 0
     # In a spreadsheet, titles and notes above the header leave some of their cells empty.
-    full = (index for index, line in filled if source.is_named_as_table and _FULL.fullmatch(line))
+    full = (
+        index
+        for index, line in filled
+        if source.is_named_as_table and _NO_EMPTY_CELL.fullmatch(line)
+    )
     first_full = next(full, None)
     for index, line in filled[:_TITLE_LINES]:
         is_first = index in (filled[0][0], first_full)
         # A tie goes to the delimiter that makes most cells, then to the one that the name implies.
         implied = "," if source.format == "csv" else "\t"
         for delimiter in sorted(_DELIMITERS, key=lambda d: (-line.count(d), d != implied)):
-            count = len(names & set(map(_plain_name, line.split(delimiter))))
+            count = len(names & set(map(_normalised, line.split(delimiter))))
             # One name alone could be a word of plain text, or a cell of a table with no header.
             is_likely = is_first and (source.is_named_as_table or delimiter == "\t" in line)
             is_delimited = source.is_named_as_table or is_first or delimiter == "\t"
@@ -352,7 +356,7 @@ def _table(source: Source, first: int, delimiter: str, has_header: bool) -> Iter
     source.format = "tsv" if delimiter == "\t" else "csv"
     header = top[1] if has_header else [""] * len(top[1])
     names = [cell.strip() or str(number) for number, cell in enumerate(header, 1)]
-    if len(set(map(_plain_name, names))) < len(names):
+    if len(set(map(_normalised, names))) < len(names):
         raise InputError(f"{source.where(first + 1)}: two columns have one name. Rename one.")
     needed = max((n for n, cell in enumerate(header, 1) if cell.strip()), default=len(header))
     rows = itertools.chain(() if has_header else [top], table, [(0, [])])
@@ -375,7 +379,7 @@ def _table(source: Source, first: int, delimiter: str, has_header: bool) -> Iter
 
 
 def _is_total(cells: list[str], above: Iterable[list[str]]) -> bool:
-    """A row whose text is "sum" has numbers like those above it, and a total has larger ones."""
+    """Tells a total from an example whose text is "sum": a total exceeds the numbers above it."""
     (_, first), *rest = ((n, cell.strip()) for n, cell in enumerate(cells) if cell.strip())
     if not _TOTAL.fullmatch(first) or not all(_NUMBER.fullmatch(cell) for _, cell in rest):
         return False
@@ -406,24 +410,24 @@ def _quoted_cells(source: Source, delimiter: str, first: int) -> Iterator[Cells]
         ) from None
 
 
-def _measure(rows: Iterable[Cells]) -> tuple[int, bool]:
-    """How many there are, and whether those that are not empty differ in width."""
+def _row_shape(rows: Iterable[Cells]) -> tuple[int, bool]:
+    """Returns the number of rows, and whether those that are not empty differ in width."""
     widths = collections.Counter(len(cells) if "".join(cells).strip() else 0 for _, cells in rows)
     return widths.total(), len(widths.keys() - {0}) > 1
 
 
-def _plain_name(name: str) -> str:
+def _normalised(name: str) -> str:
     return re.sub(r'[\s_"-]', "", name.casefold())
 
 
 @functools.lru_cache(maxsize=256)
 def _find(keys: tuple[str, ...], names: tuple[str, ...]) -> str | None:
-    plain = {_plain_name(key): key for key in reversed(keys)}
+    plain = {_normalised(key): key for key in reversed(keys)}
     for name in names:
         if name in keys:
             return name
-        if _plain_name(name) in plain:
-            return plain[_plain_name(name)]
+        if _normalised(name) in plain:
+            return plain[_normalised(name)]
         if name.isdecimal() and len(name) < 9 and 1 <= int(name) <= len(keys):
             return keys[int(name) - 1]
     return None

@@ -34,7 +34,7 @@ def records(source: str, wanted: splits.Wanted = "train") -> Iterator[Located]:
 
 
 def with_split(source: str, wanted: splits.Wanted) -> str:
-    """The source with its `@SPLIT`: the one that it has, or the data set's name for `wanted`."""
+    """Returns the source with an `@SPLIT`, which defaults to the data set's name for `wanted`."""
     name, _, given = source.partition("@")
     held = _builder(name.removeprefix(PREFIX)).info.splits
     for split in [given] if given else splits.spellings(wanted):
