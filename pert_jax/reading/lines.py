@@ -32,7 +32,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 # Invalid bytes decode to NUL, which `read_lines` refuses. A strict decoder could not name the line,
 # and would accept UTF-16 with no byte order mark as UTF-8.
-codecs.register_error("pert_jax.nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+codecs.register_error("pert_jax.nul", lambda error: ("\0", error.end))
 
 
 def read_lines(
