@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.measuring import Folders, Row, pretraining, remembered
 from benchmarks.training_runs import final_scores, fine_tuned, seeds_row
 from pert_jax.pretraining.setup import PretrainingSetup
-from pert_jax.pretraining.timing import step_seconds
+from pert_jax.tools.study.timing import step_seconds
 from pert_jax.runtime import storage
 
 _SEEDS, _FEW = 5, 1000

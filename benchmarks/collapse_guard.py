@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from benchmarks.measuring import Folders, Row
 from pert_jax.runtime import storage
 from pert_jax.settings.pretraining import PretrainSettings
-from pert_jax.training.collapse import Collapsed, LossWatch, logged_losses
+from pert_jax.errors import Collapsed
+from pert_jax.training.collapse import LossWatch
+from pert_jax.training.collapse import logged_losses
 from pert_jax.training.metrics import METRICS_FILE, read_metrics
 from pert_jax.training.rollbacks import read_rollbacks
 

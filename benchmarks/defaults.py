@@ -19,7 +19,8 @@ from pert_jax.runtime import storage
 from pert_jax.settings.finetuning import FinetuneSettings
 from pert_jax.settings.loading import load as load_settings
 from pert_jax.training import loop
-from pert_jax.training.hooks import Evaluation, Scores
+from pert_jax.training.hooks import Evaluation
+from pert_jax.training.metrics import Scores
 from pert_jax.training.metrics import read_metrics
 
 MODELS = {

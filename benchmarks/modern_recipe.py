@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks.measuring import Folders, Row, pretraining, remembered
 from benchmarks.training_runs import descend, final_scores, fine_tuned, prepared
 from pert_jax.pretraining.setup import PretrainingSetup
-from pert_jax.pretraining.timing import step_seconds
+from pert_jax.tools.study.timing import step_seconds
 from pert_jax.runtime import storage
 from pert_jax.settings.pretraining import PretrainSettings
 

@@ -18,7 +18,7 @@ from benchmarks.measuring import Folders, Row
 from pert_jax.model.initialisation import initial_params
 from pert_jax.model.model import ModelDef
 from pert_jax.reading.documents import Corpus
-from pert_jax.saved.opening import open_model
+from pert_jax.formats.opening import open_model
 
 _MODELS = (
     *("google-bert/bert-base-uncased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"),

@@ -9,8 +9,8 @@ import transformers
 
 from benchmarks.our_step import made_up_batch
 from pert_jax.model.families import new_architecture
-from pert_jax.saved import transformers_names
-from pert_jax.saved.model import ModelSpec
+from pert_jax.formats import transformers_names
+from pert_jax.formats.model import ModelSpec
 from pert_jax.settings.pretraining import PretrainSettings
 
 

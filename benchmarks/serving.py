@@ -21,7 +21,7 @@ import pert_jax
 from benchmarks.measuring import Folders, Row
 from pert_jax.data.workers import core_count
 from pert_jax.runtime import storage
-from pert_jax.saved.exporting import export
+from pert_jax.formats.exporting import export
 
 _TINY, _SEEDS = "google/bert_uncased_L-2_H-128_A-2", 3
 _RATE, _BATCH, _EPOCHS, _LENGTH = 3e-4, 32, 1, 128

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from benchmarks.measuring import Folders, Row, pretraining
 from benchmarks.training_runs import prepared
 from pert_jax.data import pipeline
-from pert_jax.pretraining.planning import plan
+from pert_jax.tools.plan.planning import plan
 from pert_jax.pretraining.setup import PretrainingSetup
 from pert_jax.runtime import storage
 

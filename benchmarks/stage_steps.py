@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from benchmarks.measuring import Folders, Row, pretraining
 from benchmarks.training_runs import prepared
-from pert_jax.pretraining import timing
+from pert_jax.tools.study import timing
 from pert_jax.pretraining.setup import PretrainingSetup
 from pert_jax.runtime import storage
 from pert_jax.settings.pretraining import PretrainSettings

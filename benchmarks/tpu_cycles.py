@@ -11,7 +11,7 @@ from benchmarks.plain_bert import plain_step
 from pert_jax.model.families import new_architecture
 from pert_jax.pretraining.setup import PretrainingSetup
 from pert_jax.runtime.console import say
-from pert_jax.training import tpu_compiler
+from pert_jax.tools.plan import tpu_compiler
 from pert_jax.training.hardware import Slice
 
 _KEYS = {"train.batch_size": 64}

@@ -14,7 +14,7 @@ from pert_jax.data.workers import Workers
 from pert_jax.errors import Diverged
 from pert_jax.finetuning.run import finetune
 from pert_jax.finetuning.seed_noise import clear_gap
-from pert_jax.pretraining.run import pretrain
+from pert_jax.pretrain import pretrain
 from pert_jax.pretraining.setup import PretrainingSetup
 from pert_jax.runtime import storage
 from pert_jax.settings.pretraining import PretrainSettings

@@ -14,9 +14,9 @@ from benchmarks.measuring import Folders, Row, pretraining, remembered
 from benchmarks.training_runs import final_scores, prepared
 from pert_jax.finetuning.predicting import Predictor, outputs
 from pert_jax.finetuning.word_order.generate import exchanged, word_spans
-from pert_jax.pretraining.ordering import OrderPredictor
+from pert_jax.tools.order_repair import OrderPredictor
 from pert_jax.runtime import storage
-from pert_jax.saved.opening import open_model
+from pert_jax.formats.opening import open_model
 from pert_jax.tokenization.boundaries import sentence_starts
 
 _HEADS, _BASE = ("both", "pointer", "mask"), "google-bert/bert-base-uncased"

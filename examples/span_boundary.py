@@ -22,8 +22,9 @@ _PLACES = 32  # In a span. Later tokens share the last one's embedding.
 
 class BoundaryHead(nnx.Module):
     def __init__(self, config: api.Architecture, dtype: Any, rngs: nnx.Rngs) -> None:
-        self.places = nnx.Embed(_PLACES, config.hidden, rngs=rngs)
-        self.dense = nnx.Linear(3 * config.hidden, config.hidden, dtype=dtype, rngs=rngs)
+        small, width = nnx.initializers.truncated_normal(0.02), config.hidden  # As in BERT
+        self.places = nnx.Embed(_PLACES, width, embedding_init=small, rngs=rngs)
+        self.dense = nnx.Linear(3 * width, width, kernel_init=small, dtype=dtype, rngs=rngs)
         self.norm = nnx.LayerNorm(config.hidden, dtype=dtype, rngs=rngs)
         self.vocabulary = api.VocabularyHead(config, dtype, rngs)  # The paper's second layer
 
@@ -48,14 +49,14 @@ class SpanBoundary(api.Objective):
         others_before = tf.cumsum(tf.cast(~is_selected, tf.int32), 1)
         lefts = tf.searchsorted(others_before, others_before)
         rights = tf.minimum(tf.searchsorted(others_before, others_before, "right"), length - 1)
-        fates, choices = tf.unstack(noise(2, length), axis=1)
-        fates = tf.gather(fates, lefts, batch_dims=1)
+        mask_draws, token_draws = tf.unstack(noise(2, length), axis=1)
+        mask_draws = tf.gather(mask_draws, lefts, batch_dims=1)
         others = tf.where(
-            fates < 0.8, tokenizer.mask_id, tf.cast(choices * tokenizer.size, "int32")
+            mask_draws < 0.8, tokenizer.mask_id, tf.cast(token_draws * tokenizer.size, "int32")
         )
         is_target, positions = tf.math.top_k(tf.cast(is_selected, tf.int32), self._slots(length))
         return {
-            "input_ids": tf.where(is_selected & (fates < 0.9), others, layout.ids),
+            "input_ids": tf.where(is_selected & (mask_draws < 0.9), others, layout.ids),
             "is_selected": is_selected,
             "positions": positions,
             "is_target": is_target > 0,

@@ -48,7 +48,7 @@ def load(
     """
     with process.borrowed():
         from pert_jax.api import LoadedModel
-        from pert_jax.saved.opening import open_model
+        from pert_jax.formats.opening import open_model
         from pert_jax.settings.loading import plugins_in
 
         return LoadedModel(

@@ -12,43 +12,46 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pert_jax.data.selection import Layout, Noise, select
+from pert_jax.data.layout import Layout, Noise
 from pert_jax.errors import InputError
+from pert_jax.evaluators import Evaluator
 from pert_jax.finetuning import predicting
 from pert_jax.finetuning.classify.files import Text
 from pert_jax.finetuning.classify.task import Classify
 from pert_jax.finetuning.embed.task import Embed
 from pert_jax.finetuning.groups import GroupTask
-from pert_jax.finetuning.multilabel.task import Multilabel
+from pert_jax.finetuning.multilabel import Multilabel
 from pert_jax.finetuning.ner.task import Entities
 from pert_jax.finetuning.qa.task import Answering
-from pert_jax.finetuning.regress.task import Regress
+from pert_jax.finetuning.regress import Regress
 from pert_jax.finetuning.results import require_learning
 from pert_jax.finetuning.run import finetune
 from pert_jax.finetuning.task import IGNORED, Feature, Task, examples_from_inputs, strings_in
 from pert_jax.finetuning.word_order.task import WordOrder
-from pert_jax.jobs.evaluators import Evaluator
+from pert_jax.formats.model import SavedModel
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.dropout import Dropout
 from pert_jax.model.encoder import Encoder
-from pert_jax.model.heads import LinearHead, PointerHead, VocabularyHead
+from pert_jax.model.heads import LinearHead, VocabularyHead
 from pert_jax.model.initialisation import initial_params
+from pert_jax.model.layers import Role
 from pert_jax.model.model import Model
-from pert_jax.pretraining.objective import Objective
-from pert_jax.pretraining.ordering import predictor_of
-from pert_jax.pretraining.trial import pretrain_or_try
+from pert_jax.objectives.objective import Objective
+from pert_jax.objectives.perlm import PointerHead
+from pert_jax.objectives.selection import select
 from pert_jax.runtime import storage
 from pert_jax.runtime import tensorflow as tf
 from pert_jax.runtime.console import say
-from pert_jax.saved.model import SavedModel
 from pert_jax.settings import loading
 from pert_jax.settings.finetuning import FinetuneSettings
 from pert_jax.settings.pretraining import PretrainSettings
 from pert_jax.settings.resuming import settings_for
 from pert_jax.tokenization.tokenizer import Tokenizer
+from pert_jax.tools.order_repair import predictor_of
+from pert_jax.train import train
+from pert_jax.training.best_weights import MainScore
 from pert_jax.training.criterion import Totals, cross_entropy, total
 from pert_jax.training.inference import Runner
-from pert_jax.training.recording import MainScore
 
 __all__ = [
     "IGNORED",
@@ -71,6 +74,7 @@ __all__ = [
     "Objective",
     "PointerHead",
     "Regress",
+    "Role",
     "Task",
     "Text",
     "Tokenizer",
@@ -105,7 +109,7 @@ def run_config(
     if is_finetuning:
         require_learning(results := finetune(settings, folder, callbacks, evaluators))
         return results
-    return pretrain_or_try(settings, folder, callbacks, evaluators)
+    return train(settings, folder, callbacks, evaluators)
 
 
 def _of_loaded_model(evaluator: Evaluator, plugins: Sequence[Any]) -> Evaluator:

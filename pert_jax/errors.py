@@ -26,3 +26,14 @@ class LearntNothing(PertError):
 
 class Diverged(PertError):
     """The loss has collapsed, or it or the weights are no longer finite."""
+
+
+class Collapsed(Diverged):
+    """The loop raises it at `step`. A pretraining run catches it, and goes back to a checkpoint."""
+
+    def __init__(self, step: int, finding: str) -> None:
+        self.step, self.finding = step, finding
+        super().__init__(
+            f"Training has diverged: {finding}. Earlier checkpoints are kept. Lower "
+            "train.learning_rate and run again."
+        )

@@ -34,8 +34,8 @@ def main(argv: Sequence[str]) -> None:
     check_names(overrides, PretrainSettings(), FinetuneSettings())
     say(f"Opening {arguments.model}.")
 
-    from pert_jax.pretraining.scoring import scores_on
-    from pert_jax.saved.opening import open_to_run
+    from pert_jax.formats.opening import open_to_run
+    from pert_jax.tools.scoring import scores_on
 
     model = open_to_run(arguments.model, arguments.step, arguments.dtype)
     scores = scores_on(model, arguments.file, overrides, plugins_in(arguments.config))

@@ -33,7 +33,7 @@ def main(argv: Sequence[str]) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # A running job may hold the accelerator.
     say(f"Opening {arguments.model}.")
 
-    from pert_jax.saved.exporting import export
+    from pert_jax.formats.exporting import export
 
     out = storage.path(arguments.out)
     export(

@@ -31,7 +31,7 @@ def main(argv: Sequence[str]) -> None:
     chips = Slice.named(arguments.tpu or arguments.gpu)
     say(f"Planning {arguments.config} on {chips.name}.")
 
-    from pert_jax.pretraining import planning
+    from pert_jax.tools.plan import planning
 
     found = planning.plan(settings, chips.name)
     print(json.dumps(found) if arguments.json else planning.render(found))

@@ -65,8 +65,8 @@ def main(argv: Sequence[str]) -> None:
 
     from pert_jax.finetuning.analysis import traced
     from pert_jax.finetuning.prediction_files import as_array, as_lines
-    from pert_jax.pretraining.ordering import predictor_of
-    from pert_jax.saved.opening import open_to_run
+    from pert_jax.formats.opening import open_to_run
+    from pert_jax.tools.order_repair import predictor_of
 
     model = open_to_run(arguments.model, None, arguments.dtype)
     predictor = predictor_of(model, given, plugins_in(arguments.config))

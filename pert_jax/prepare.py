@@ -29,7 +29,7 @@ def main(argv: Sequence[str]) -> None:
 
     from pert_jax.data.beam import BeamCluster
     from pert_jax.data.workers import Workers
-    from pert_jax.pretraining.setup import PretrainingSetup
+    from pert_jax.tools.preparing import prepare_ahead
 
     cluster = None if arguments.beam is None else BeamCluster(shlex.split(arguments.beam))
     if (
@@ -38,11 +38,7 @@ def main(argv: Sequence[str]) -> None:
         and not all(map(storage.is_remote, (arguments.out, settings.data.source)))
     ):
         say("The cluster's workers must see the corpus and --out at these same paths.")
-    print(
-        PretrainingSetup(settings)
-        .prepare_ahead(storage.path(arguments.out), Workers(cluster=cluster))
-        .summary()
-    )
+    print(prepare_ahead(settings, storage.path(arguments.out), Workers(cluster=cluster)).summary())
 
 
 if __name__ == "__main__":

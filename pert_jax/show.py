@@ -34,8 +34,8 @@ def main(argv: Sequence[str]) -> None:
         settings = loading.load(PretrainSettings, arguments.config, overrides)
     say(f"Finding the first examples of {arguments.workdir or arguments.config}.")
 
-    from pert_jax.pretraining import showing
     from pert_jax.pretraining.examples import render
+    from pert_jax.tools import showing
 
     if run:
         settings = override(

@@ -30,7 +30,7 @@ def main(argv: Sequence[str]) -> None:
     settings = settings_for((StudySettings,), name, overrides, folder)
     say(f"Starting {name} in {folder}.")
 
-    from pert_jax.studies.running import run_study
+    from pert_jax.tools.study.running import run_study
 
     print(run_study(settings, folder), end="")
 

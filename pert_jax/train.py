@@ -7,6 +7,7 @@ With no data.source, it makes a short trial run and estimates the time for the f
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from pert_jax.runtime import allocator, command, storage
 from pert_jax.runtime.console import say
@@ -26,10 +27,29 @@ def main(argv: Sequence[str]) -> None:
     folder = storage.path(arguments.workdir or loading.default_workdir(arguments.config))
     settings = settings_for((PretrainSettings,), arguments.config, overrides, folder)
     say(f"Starting {arguments.config}" + (f" in {folder}." if settings.data.sources else "."))
+    train(settings, folder)
 
-    from pert_jax.pretraining.trial import pretrain_or_try
 
-    pretrain_or_try(settings, folder)
+def train(
+    settings: PretrainSettings,
+    folder: storage.Path,
+    callbacks: Sequence[Any] = (),
+    evaluators: Sequence[Any] = (),
+) -> dict[str, float]:
+    """JAX is imported only here, so that --help and a bad flag do not wait for it."""
+    if not settings.data.sources:
+        from pert_jax.tools.trial import trial
+
+        return trial(settings, callbacks)
+
+    from pert_jax.pretrain import pretrain
+
+    probe = None
+    if settings.has_probe:
+        from pert_jax.tools.probe import TaskProbe
+
+        probe = TaskProbe(settings)
+    return pretrain(settings, folder, callbacks, evaluators, probe)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Fixtures for every test, and the switches that keep tests off the network."""
 
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -15,8 +16,10 @@ os.environ.update(
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2",
     XLA_FLAGS=QUICK_COMPILATION,
+    JAX_TRACEBACK_IN_LOCATIONS_LIMIT="0",
     OMP_NUM_THREADS="1",
 )
+gc.set_threshold(100_000)  # With so many libraries loaded, each full collection takes a second.
 if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers and subprocesses share their parent's.
     _compile_cache = tempfile.TemporaryDirectory(prefix="pert-jax-tests-")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _compile_cache.name
@@ -26,6 +29,15 @@ def pytest_addoption(parser):
     parser.addoption(
         "--whole-corpora", action="store_true", help="compare ids on every line, not on a sample"
     )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_programs():
+    import sharing
+
+    with pytest.MonkeyPatch.context() as patch:
+        sharing.share(patch)
+        yield
 
 
 @pytest.fixture(scope="session")

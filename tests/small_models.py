@@ -5,15 +5,15 @@ import numpy as np
 
 from pert_jax.finetuning import batches
 from pert_jax.finetuning.embed.task import Embed
-from pert_jax.finetuning.groups import Groups
+from pert_jax.finetuning.groups import GroupSampler
 from pert_jax.finetuning.task import Feature
+from pert_jax.formats.model import ModelSpec
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.model import ModelDef
-from pert_jax.pretraining.perlm import Perlm
-from pert_jax.saved.model import ModelSpec
+from pert_jax.objectives.perlm import Perlm
 from pert_jax.settings.common import TrainSettings
 from pert_jax.settings.finetuning import TaskOptions
-from pert_jax.settings.pretraining import PerlmSettings
+from pert_jax.settings.objectives import PerlmSettings
 from pert_jax.training.mesh import make_mesh, shard_batch
 from pert_jax.training.step import Trainer
 
@@ -96,15 +96,15 @@ def check_cached_gradient():
     rng = np.random.default_rng(0)
     features = pair_features([rng.integers(5, 600, rng.integers(9, 17)) for _ in range(16)])
     task = Embed().bind(None, 16, (), TaskOptions(pooling="mean"))
-    task.group_shape, found = (8, 2), []
+    task, found = task.with_facts(group_shape=(8, 2)), []
     for devices, size in ((1, 16), (4, 1)):
         mesh = make_mesh(jax.devices()[:devices])
         settings = TrainSettings(
             learning_rate=1e-4, microbatch_size=size, clip_norm=0, fsdp=devices > 1
         )
         trainer = Trainer(SIZE, task, settings, mesh, steps=1, dropout=0.1, seed=0)
-        groups = Groups(features, 8, False)
-        batch = next(batches.training_batches(lambda _: features, 8, 0, mesh, 16, 1, 0, groups))
+        groups = GroupSampler(features, False)
+        batch = next(batches.training_batches(lambda _: features, groups, 8, 0, mesh, 16, 1, 0))
         assert trainer.accumulation_steps(*batch["input_ids"].shape) == mesh.size == devices
         batch = shard_batch(batch | {"stop": np.zeros(16, bool)}, mesh)
         state, _ = trainer.step(trainer.initial_state(random_params(task)), batch)

@@ -31,10 +31,10 @@ HOST = """
 import time
 from pert_jax.__main__ import main
 from pert_jax.runtime import lease
-from pert_jax.training.loop import _Loop
+from pert_jax.training import loop
 lease.RENEW_SECONDS = 0.5  # So that a start after a kill waits 3 seconds, and not 30
-dispatch = _Loop._dispatch
-_Loop._dispatch = lambda *arguments: time.sleep({pause}) or dispatch(*arguments)
+start_step = loop._start_step
+loop._start_step = lambda *arguments: time.sleep({pause}) or start_step(*arguments)
 main()
 """
 # Seconds before each step, so that even a fast machine meets every fault before the run ends

@@ -5,14 +5,20 @@ import json
 import runpy
 import shutil
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import transformers
+from flax import nnx
+from small_models import SIZE
 from test_hosts import assert_same_run, start_hosts
 from toy_runs import ROOT, corpus_text, flags, metrics, run, weights
 
 import pert_jax
+from pert_jax import api
 from pert_jax.errors import InputError
+from pert_jax.model.initialisation import initial_params
+from pert_jax.model.model import ModelDef
 
 OBJECTIVE, TASK = (ROOT / f"examples/{name}.py" for name in ("replaced_tokens", "text_length"))
 
@@ -120,3 +126,24 @@ def test_an_own_task_keeps_its_lowest_error_and_predicts_with_its_config(trained
     text = lines.read_text(encoding="utf-8").splitlines()[0]
     (found,) = pert_jax.load(tmp_path / "run", config=TASK).predict([text])
     assert json.loads(first) == pytest.approx({"row": 1, "text": text} | found, abs=1e-4)
+
+
+def test_a_users_head_starts_as_its_constructor_says_and_has_the_role_that_it_declares():
+    class Own(nnx.Module):
+        def __init__(self, size, rngs):
+            self.gate = nnx.Linear(4, 4, kernel_init=nnx.initializers.constant(3), rngs=rngs)
+            self.random = nnx.Linear(400, 50, kernel_init=nnx.initializers.normal(5), rngs=rngs)
+            self.table = nnx.Param(jnp.eye(3), role=api.Role.NO_DECAY)
+            self.ours = api.LinearHead(size, 50, rngs)
+
+    model = ModelDef(SIZE, lambda size, _, rngs: {"own": Own(size, rngs)})
+    first, again, other = (initial_params(model, seed)["own"] for seed in (0, 0, 1))
+    assert (first["gate"]["kernel"] == 3).all() and np.array_equal(first["table"], np.eye(3))
+    assert first["random"]["kernel"].std() == pytest.approx(5, rel=0.05)
+    assert first["ours"]["classifier"]["kernel"].std() == pytest.approx(0.0176, rel=0.1)
+    is_same = [
+        np.array_equal(first["random"]["kernel"], x["random"]["kernel"]) for x in (again, other)
+    ]
+    assert is_same == [True, False]
+    roles = [model.role(("own", *path), 2) for path in (("table",), ("gate", "kernel"))]
+    assert roles == [api.Role.NO_DECAY, api.Role.MATRIX]

@@ -12,19 +12,16 @@ from toy_runs import ROOT
 
 from pert_jax import api, config
 from pert_jax.__main__ import COMMANDS
-from pert_jax.finetuning.tasks import TASKS
-from pert_jax.pretraining.objectives import OBJECTIVES
 
-# A module may import its own layer and those after it.
+# A module may import its own layer and those after it. The longest name that fits decides.
 LAYERS = [
-    {"__main__", "__init__", *COMMANDS},
-    {"api", "config"},
-    {"studies"},
-    {"reporting"},
-    {"pretraining"},
-    {"finetuning"},
-    {"jobs"},
-    {"saved"},
+    {"__main__", "__init__", "api", "config", *COMMANDS},
+    {"tools"},
+    {"pretrain", "pretraining", "finetuning"},
+    {"objectives.built_in", "objectives.distill", "objectives.mac"},  # These open other models.
+    {"transfer", "evaluators"},
+    {"formats"},
+    {"objectives"},
     {"training"},
     {"data"},
     {"model"},
@@ -32,59 +29,71 @@ LAYERS = [
     {"reading"},
     {"settings"},
     {"runtime"},
-    {"errors"},
+    {"errors", "legacy"},
 ]
 PUBLIC_MODULES = {"pert_jax", "pert_jax.api", "pert_jax.config"}
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names}
 
 
-def upward_imports(owner, source):
-    names = []
-    for node in ast.walk(ast.parse(source)):
+def imports_in(source):
+    """Our own modules that it imports when it runs, without the package's name."""
+    names, waiting = [], [ast.parse(source)]
+    while waiting:
+        node = waiting.pop()
         if isinstance(node, ast.ImportFrom):
             assert not node.level, "Write imports in full"
             names += [f"{node.module}.{alias.name}" for alias in node.names]
         elif isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
-    ours = (name for name in names if name.startswith("pert_jax."))
-    return [name for name in ours if RANK[name.split(".")[1]] < RANK[owner]]
+        elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+            waiting += ast.iter_child_nodes(node)
+    ours = [name.removeprefix("pert_jax.") for name in names if name.startswith("pert_jax.")]
+    return {name if name in FILES else name.rpartition(".")[0] for name in ours}
+
+
+FILES = {
+    ".".join(file.relative_to(ROOT / "pert_jax").with_suffix("").parts): file
+    for file in (ROOT / "pert_jax").rglob("*.py")
+}
+IMPORTS = {name: imports_in(file.read_text(encoding="utf-8")) for name, file in FILES.items()}
+
+
+def rank(module):
+    return RANK.get(module, RANK[module.partition(".")[0]])
+
+
+def reached_from(module):
+    found = {module}
+    while (
+        new := set().union(*(IMPORTS.get(x) or IMPORTS.get(f"{x}.__init__", ()) for x in found))
+        - found
+    ):
+        found |= new
+    return found
 
 
 def test_imports_run_down_the_layers():
-    assert upward_imports("model", "from pert_jax import data") == ["pert_jax.data"]
-    for file in (ROOT / "pert_jax").rglob("*.py"):
-        owner = file.relative_to(ROOT / "pert_jax").parts[0].removesuffix(".py")
-        assert not upward_imports(owner, file.read_text(encoding="utf-8")), file
+    assert imports_in("def f(): from pert_jax.data import store") == {"data.store"}
+    for module, imported in IMPORTS.items():
+        assert not [each for each in imported if rank(each) < rank(module)], module
 
 
-def names_of_criteria(source):
-    """As a string, or as a word of a name, a comment or a message.
-
-    "qa_outputs" is transformers' name for a weight.
-    """
-    return re.findall(
-        r"(?i)(?<![a-z])(perlm|mlm|mac|distill|classify|regress|multilabel|ner|qa(?!_outputs)|"
-        r"word_order)(?![a-z])",
-        source,
+def test_pretraining_and_fine_tuning_import_neither_each_other_nor_a_tool():
+    spine, tuning = (
+        {name.partition(".")[0] for name in reached_from(each)}
+        for each in ("pretrain", "finetuning.run")
     )
+    assert {"objectives", "training"} <= spine and not {"finetuning", "tools"} & spine
+    assert not {"pretrain", "pretraining", "tools"} & tuning
 
 
-def test_the_shared_layers_name_no_objective_and_no_task():
-    names = {*OBJECTIVES, *TASKS} - {"embed"}  # That is an ordinary word in an encoder.
-    assert all(names_of_criteria(f"is_{name} = 1") for name in names)
-    for layer in ("model", "training", "data", "tokenization", "reading"):
-        for file in (ROOT / "pert_jax" / layer).rglob("*.py"):
-            assert not names_of_criteria(file.read_text(encoding="utf-8")), file
-
-
-def test_only_its_own_file_names_a_family():
-    """Outside them, only the config's choice for a model from scratch does."""
-    for file in (ROOT / "pert_jax").rglob("*.py"):
-        named = re.findall(
-            r'"(?:bert|roberta|xlm-roberta|distilbert|modernbert)"', file.read_text("utf-8")
-        )
-        may_choose = file.name in ("common.py", "config.py", "architecture.py")
-        assert file.parent.name == "families" or may_choose or not named, file
+def test_only_a_rule_for_the_learning_rate_imports_one_family():
+    users = {
+        module
+        for module, imported in IMPORTS.items()
+        if any(x.startswith("model.families.") for x in imported)
+    }
+    assert {x for x in users if not x.startswith("model.families.")} == {"pretraining.defaults"}
 
 
 def test_the_examples_import_public_names_only_and_each_is_documented():
@@ -105,7 +114,7 @@ dispatch(["--help"])
 assert "jax" not in sys.modules
 dispatch(["export", {str(toy.run)!r}, {str(tmp_path / "out")!r}])
 pert_jax.load({str(tmp_path / "out")!r}).encode(["the cat"])
-import pert_jax.training.step, pert_jax.pretraining.planning
+import pert_jax.training.step, pert_jax.tools.plan.planning
 assert not {{"tensorflow", "torch", "transformers"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)

@@ -17,11 +17,12 @@ import jax
 import numpy as np
 
 from pert_jax.__main__ import dispatch
+from pert_jax.formats.opening import open_model
 from pert_jax.runtime import storage
-from pert_jax.saved.opening import open_model
+from pert_jax.runtime.command import split_overrides
+from pert_jax.runtime.run_layout import saved_steps
 from pert_jax.tokenization.tokenizer import SPECIAL_TOKENS
 from pert_jax.training import loop
-from pert_jax.training.checkpoint_files import saved_steps
 
 ROOT = Path(__file__).resolve().parents[1]
 INPUTS = ROOT / "tests/inputs"  # Small files as other tools write them
@@ -64,6 +65,13 @@ def write_vocabulary(file, reverse=False):
 def flags(**keys):
     """`train__steps=3` is `--config.train.steps=3`."""
     return [f"--config.{name.replace('__', '.')}={value}" for name, value in keys.items()]
+
+
+def overrides(arguments):
+    """What a command makes of these flags."""
+    found, rest = split_overrides([str(each) for each in arguments])
+    assert not rest
+    return found
 
 
 def run(*arguments):
@@ -131,13 +139,13 @@ def snapshot(folder):
 
 def before_each_step(monkeypatch, action):
     """`action(step, state)` may return another state for that step."""
-    dispatch = loop._Loop._dispatch
+    start_step = loop._start_step
 
-    def act_and_dispatch(self, batch):
-        self.loop.state = action(self.loop.step + 1, self.loop.state) or self.loop.state
-        return dispatch(self, batch)
+    def act_and_start(run, batch):
+        run.state = action(run.step + 1, run.state) or run.state
+        return start_step(run, batch)
 
-    monkeypatch.setattr(loop._Loop, "_dispatch", act_and_dispatch)
+    monkeypatch.setattr(loop, "_start_step", act_and_start)
 
 
 def poison(state):

@@ -12,7 +12,7 @@ import numpy as np
 
 from pert_jax.data import pipeline, stages
 from pert_jax.errors import InputError
-from pert_jax.pretraining.run import Pretraining
+from pert_jax.pretrain import Pretraining
 from pert_jax.pretraining.setup import PretrainingSetup
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import say

@@ -2,11 +2,12 @@
 
 import dataclasses
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from pert_jax import legacy
 from pert_jax.errors import InputError
 from pert_jax.runtime import storage
 
@@ -21,29 +22,22 @@ Entries = list[list[int]]  # The same, for JSON
 class Blocks:
     folder: storage.Path
     entries: np.ndarray  # [blocks] of _ENTRY
-    names: Sequence[str] = ()  # Only format 1 lists its files. Later ones are numbered.
+    names: Sequence[str] = ()  # If there are none, the files are numbered.
 
     @classmethod
-    def open(cls, folder: storage.Path, checksum: int) -> "Blocks":
-        file = folder / INDEX_FILE
-        content = _checked(file.read_bytes() if file.exists() else b"", checksum, file)
+    def open(
+        cls, home: storage.Path, manifest: dict[str, Any], width: int, inner: str = ""
+    ) -> "Blocks":
+        """`manifest` describes the arrays of this `width` in the folder `inner` of `home`."""
+        if listed := legacy.listed_blocks(manifest, width):
+            return cls.of(home, *listed)
+        file = (folder := home / inner) / INDEX_FILE
+        content = _checked(file.read_bytes() if file.exists() else b"", manifest["blocks"], file)
         return cls(folder, np.frombuffer(content, _ENTRY))
 
     @classmethod
-    def of(cls, folder: storage.Path, entries: Entries) -> "Blocks":
-        return cls(folder, np.array(list(map(tuple, entries)), _ENTRY))
-
-    @classmethod
-    def of_format_1(
-        cls, folder: storage.Path, shards: Mapping[str, list[dict[str, Any]]], width: int
-    ) -> "Blocks":
-        """There each block is a file, of `length` arrays of this `width`."""
-        every = [(number, shard) for number, split in enumerate(SPLITS) for shard in shards[split]]
-        entries = [
-            (split, file, 0, shard["length"] * width, shard["checksum"])
-            for file, (split, shard) in enumerate(every)
-        ]
-        return cls(folder, np.array(entries, _ENTRY), [shard["name"] for _, shard in every])
+    def of(cls, folder: storage.Path, entries: Entries, names: Sequence[str] = ()) -> "Blocks":
+        return cls(folder, np.array(list(map(tuple, entries)), _ENTRY), names)
 
     def __len__(self) -> int:
         return len(self.entries)

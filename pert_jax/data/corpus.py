@@ -61,6 +61,10 @@ class PackedCorpus:
         )
 
     def tokenizer(self) -> Tokenizer:
+        return self._tokenizer
+
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
         return self.sources[0].store.tokenizer()
 
     def lane_count(self, batch_size: int) -> int:

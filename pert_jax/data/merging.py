@@ -12,7 +12,6 @@ import numpy as np
 from pert_jax.data import blocks, store
 from pert_jax.data.blocks import Blocks, Entries
 from pert_jax.data.tokenizing import HELD_OUT
-from pert_jax.data.workers import remembered
 from pert_jax.runtime import storage
 
 BLOCK_TOKENS = 1 << 19  # A document belongs to the block in which it starts.
@@ -41,8 +40,8 @@ def merge(folder: storage.Path, file: MergedFile) -> Entries:
     """Writes the file unless it is there already."""
     record = file.parts.folder / f"merged-{file.number:05}.json"
     made_from = [file.start, file.parts.entries["checksum"].tolist()]
-    return remembered(
-        record, made_from, lambda: blocks.write_file(folder, file.number, _blocks(file))
+    return storage.remembered(
+        record, lambda: blocks.write_file(folder, file.number, _blocks(file)), made_from
     )
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 import numpy as np
 
 from pert_jax.data.lanes import rows_by_lane
+from pert_jax.data.layout import Layout, Noise, Tensor
 from pert_jax.data.mixture import Sequences
-from pert_jax.data.selection import Layout, Noise, Tensor
 from pert_jax.runtime import tensorflow as tf
 
 Batch = dict[str, np.ndarray]

@@ -13,7 +13,7 @@ from pert_jax.data import blocks, store
 from pert_jax.data.blocks import SPLITS, Blocks
 from pert_jax.data.packing import Packer
 from pert_jax.data.store import Store
-from pert_jax.data.workers import Workers, remembered
+from pert_jax.data.workers import Workers
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import Progress
 from pert_jax.tokenization.spelling import token_kinds
@@ -127,11 +127,7 @@ def open_sequences(
                 break
     else:
         manifest = _pack(corpus, seq_len, folder, workers)
-    splits = manifest["splits"]
-    if manifest["format_version"] == 1:
-        every = Blocks.of_format_1(folder, {k: v["shards"] for k, v in splits.items()}, seq_len)
-    else:
-        every = Blocks.open(folder, manifest["blocks"])
+    splits, every = manifest["splits"], Blocks.open(folder, manifest, seq_len)
     return {
         name: PackedSequences(
             every.of_split(name) if name in splits else every,
@@ -185,4 +181,4 @@ def _pack_file(
         return {"entries": blocks.write_file(folder, number, packed()), "padding": padding}
 
     made_from = tokens.entries["checksum"].tolist()
-    return remembered(folder / _WORK_FOLDER / f"{number:05}.json", made_from, write)
+    return storage.remembered(folder / _WORK_FOLDER / f"{number:05}.json", write, made_from)

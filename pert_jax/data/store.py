@@ -45,9 +45,7 @@ class Store:
     @property
     def tokens(self) -> Blocks:
         """Each block is whole documents."""
-        if self.manifest["format_version"] == 1:
-            return Blocks.of_format_1(self.folder, self.manifest["shards"], 1)
-        return Blocks.open(self.folder / TOKENS_FOLDER, self.manifest["blocks"])
+        return Blocks.open(self.folder, self.manifest, 1, TOKENS_FOLDER)
 
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.folder)

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from pert_jax.data import blocks, store
-from pert_jax.data.workers import remembered
 from pert_jax.reading.documents import Corpus, Span
 from pert_jax.runtime import storage
 from pert_jax.tokenization import boundaries
@@ -89,7 +88,7 @@ class TokenizeItem:
         settings = self.tokenizer.fingerprint, self.word_separator, self.is_held_out
         made_from = text_sum(map(str, (*item, *settings)))
         work = functools.partial(self._write, number, item)
-        return remembered(self.folder / f"{number:05}.json", made_from, work)
+        return storage.remembered(self.folder / f"{number:05}.json", work, made_from)
 
     def _write(self, number: int, item: Item) -> dict[str, Any]:
         counts: collections.Counter[str] = collections.Counter()

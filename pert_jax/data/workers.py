@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import itertools
-import json
 import multiprocessing
 import os
 import signal
@@ -16,7 +15,6 @@ from concurrent import futures
 from typing import Any, TypeVar
 
 from pert_jax.errors import PertError
-from pert_jax.runtime import storage
 from pert_jax.runtime.allocator import keep_freed_memory
 
 Result = TypeVar("Result")
@@ -45,18 +43,6 @@ class Workers:
     def unless_small(self, is_small: bool) -> "Workers":
         """For work that would take less time than starting the workers."""
         return dataclasses.replace(self, count=1) if is_small else self
-
-
-def remembered(file: storage.Path, made_from: Any, work: Callable[[], Any]) -> Any:
-    """`work`'s JSON result. It is done again only if what it is made from differs."""
-    if file.exists():
-        record = storage.read_json(file)
-        if record["made_from"] == made_from:
-            return record["result"]
-        file.unlink(missing_ok=True)
-    result = work()
-    storage.write_text(file, json.dumps({"made_from": made_from, "result": result}))
-    return result
 
 
 def map_in_order(

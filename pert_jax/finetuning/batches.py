@@ -8,8 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from pert_jax.finetuning.features import lengths_of
-from pert_jax.finetuning.groups import Groups
-from pert_jax.finetuning.task import Feature
+from pert_jax.finetuning.task import Feature, Sampler
 from pert_jax.runtime.console import Progress
 from pert_jax.training.mesh import host_rows, shard_batch
 
@@ -21,29 +20,24 @@ _TOKENS_PER_BATCH = 2048  # On each device, when predicting
 
 def training_batches(
     features_of: Callable[[int], Sequence[Feature]],
+    sampler: Sampler,
     batch_size: int,
     seed: int,
     mesh: Mesh,
     longest: int,
     last_step: int,
     first_step: int,
-    groups: Groups | None = None,
 ) -> Generator[dict[str, np.ndarray], None, None]:
-    """This host's rows of each step's `batch_size` features. An epoch's last step has the rest.
+    """Yields this host's rows of each step, whose `batch_size` counts the sampler's items.
 
     Batches have one shape, so that the step compiles once. The rare step that outgrows it, late in
-    a long run or where each epoch has new features, gets one that is far roomier. With `groups`,
-    `batch_size` counts examples, and `slots` numbers a step's features from 1, where they start.
+    a long run or where each epoch has new features, gets one that is far roomier.
     """
+    count, size, first_lengths = sampler.count, sampler.size, lengths_of(features_of(0))
 
     def steps_of(epoch: int) -> list[np.ndarray]:
-        order = np.random.RandomState([seed, epoch]).permutation(count)
-        return (
-            groups.steps(order) if groups else np.split(order, range(batch_size, count, batch_size))
-        )
+        return sampler.steps(np.random.RandomState([seed, epoch]).permutation(count), batch_size)
 
-    first_lengths = lengths_of(features_of(0))
-    count, size = (groups.count, groups.size) if groups else (len(first_lengths), 1)
     width = -(-int(first_lengths.max()) // 8) * 8
     every = itertools.chain.from_iterable(map(steps_of, itertools.count()))
     planned = itertools.islice(every, min(last_step, _STEPS_PLANNED))
@@ -59,7 +53,7 @@ def training_batches(
                 shape = _roomier(shape, batch_size * size, max(longest, int(lengths.max())))
                 rows = pack(lengths[step], shape[1])
             chosen = [[features[n] for n in step[x].tolist()] for x in rows]
-            yield _collate(chosen, *shape, mesh, slots=rows if groups else ())
+            yield _collate(chosen, *shape, mesh, slots=rows if sampler.numbers_features else ())
         skip = 0
 
 

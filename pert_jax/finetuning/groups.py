@@ -15,17 +15,17 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from pert_jax.errors import InputError
-from pert_jax.finetuning.task import Example, Feature, Task
+from pert_jax.finetuning.task import Example, Feature, Sampler, Task
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.dropout import Dropout
 from pert_jax.model.family import ENCODER
 from pert_jax.model.model import Batch, Heads, Model
-from pert_jax.training.criterion import Totals, WholeBatchLoss
+from pert_jax.training.criterion import Totals
 
 _MOST_RETRIED = 4  # Batches' worth of examples that wait for a batch without their text
 
 
-class GroupTask(Task, WholeBatchLoss):
+class GroupTask(Task):
     """`features` gives each example's texts in a row.
 
     A text's vector is `logits` at its first token. `train.batch_size` counts examples.
@@ -33,7 +33,7 @@ class GroupTask(Task, WholeBatchLoss):
 
     transformers_class = ENCODER
     reads_first_token = True
-    group_shape: tuple[int, int]  # Examples a batch, and texts an example. Training sets it.
+    needs_whole_batch = True
 
     @abc.abstractmethod
     def batch_loss(self, vectors: jax.Array, targets: jax.Array, is_example: jax.Array) -> Totals:
@@ -52,31 +52,39 @@ class GroupTask(Task, WholeBatchLoss):
     def training_features(self, examples: Sequence[Example]) -> Sequence[Feature]:
         return self.features(examples)
 
-    def share(self, model: Model, batch: Batch, dropout: Dropout) -> Any:
+    def sampler(self, examples: Sequence[Example], features: Sequence[Feature]) -> Sampler:
+        return GroupSampler(features, self.may_share_batch(examples))
+
+    def microbatch_embeddings(self, model: Model, batch: Batch, dropout: Dropout) -> Any:
+        """Returns [e, t, ...] arrays, with zeros for the texts of other microbatches."""
+        shape = self.run_facts.group_shape
+
         def placed(values_bn: jax.Array) -> jax.Array:
             # Slot 0 takes every token that does not start a text.
-            rest, count = values_bn.shape[2:], self.group_shape[0] * self.group_shape[1]
+            rest, count = values_bn.shape[2:], shape[0] * shape[1]
             flat = values_bn.astype(jnp.float32).reshape(-1, *rest)
             sums = jax.ops.segment_sum(flat, batch["slots"].ravel(), count + 1)
-            return sums[1:].reshape(*self.group_shape, *rest)
+            return sums[1:].reshape(*shape, *rest)
 
         ones_bn = jnp.ones_like(batch["slots"])
         return tuple(map(placed, (self.logits(model, batch, dropout), batch["targets"], ones_bn)))
 
-    def whole_loss(self, shares: Any) -> Totals:
-        vectors, targets, counts_et = shares
+    def whole_batch_loss(self, embeddings: Any) -> Totals:
+        vectors, targets, counts_et = embeddings
         return self.batch_loss(vectors, jax.lax.stop_gradient(targets), counts_et[:, 0] > 0)
 
     def loss(self, model: Model, batch: Batch, dropout: Dropout) -> Totals:
-        return self.whole_loss(self.share(model, batch, dropout))
+        return self.whole_batch_loss(self.microbatch_embeddings(model, batch, dropout))
 
 
-class Groups:
+class GroupSampler(Sampler):
     """Deals whole examples into steps."""
 
-    def __init__(self, features: Sequence[Feature], batch_size: int, may_repeat: bool) -> None:
+    numbers_features = True
+
+    def __init__(self, features: Sequence[Feature], may_repeat: bool) -> None:
         texts = [(each.example, hash(each.input_ids.tobytes())) for each in features]
-        owners, self._batch_size = np.array([owner for owner, _ in texts]), batch_size
+        owners = np.array([owner for owner, _ in texts])
         self.count = len(set(owners.tolist()))
         self.size = len(owners) // self.count
         if (owners != np.repeat(owners[:: self.size], self.size)[: len(owners)]).any() or (
@@ -86,20 +94,20 @@ class Groups:
         hashes = np.array([text for _, text in texts]).reshape(-1, self.size).tolist()
         self._texts = [set() if may_repeat else set(each) for each in hashes]
 
-    def steps(self, order: np.ndarray) -> list[np.ndarray]:
+    def steps(self, order: np.ndarray, batch_size: int) -> list[np.ndarray]:
         """Each step's features. An example whose text is taken waits, until the epoch ends."""
         waiting, steps = collections.deque(order.tolist()), []
-        for _ in range(-(-self.count // self._batch_size)):
+        for _ in range(-(-self.count // batch_size)):
             chosen: list[int] = []
             taken, passed = set[int](), []
-            while waiting and len(chosen) < self._batch_size:
+            while waiting and len(chosen) < batch_size:
                 example = waiting.popleft()
                 if taken.isdisjoint(self._texts[example]):
                     chosen.append(example)
                     taken |= self._texts[example]
                 else:
                     passed.append(example)
-            waiting.extendleft(reversed(passed[: _MOST_RETRIED * self._batch_size]))
+            waiting.extendleft(reversed(passed[: _MOST_RETRIED * batch_size]))
             # If the others were all dropped, an example is used again, so that no step is empty.
             starts = self.size * np.array(chosen or order[:1])
             steps.append((starts[:, None] + np.arange(self.size)).ravel())

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import itertools
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,11 +14,12 @@ from pert_jax.finetuning.columns import Split
 from pert_jax.finetuning.coverage import check_unknowns, spread_over
 from pert_jax.finetuning.task import Example, Feature, Prediction, Task, read_examples
 from pert_jax.finetuning.tasks import TASKS, task_of
+from pert_jax.formats.model import EMBEDDING_TASK, SavedModel
+from pert_jax.formats.onnx_running import LOGITS
 from pert_jax.model.model import Model
-from pert_jax.runtime.console import say, with_progress
+from pert_jax.runtime.console import with_progress
+from pert_jax.runtime.run_layout import FINETUNING
 from pert_jax.runtime.spool import CHUNK_SIZE, chunked
-from pert_jax.saved.model import EMBEDDING_TASK, SavedModel
-from pert_jax.saved.onnx_running import LOGITS
 from pert_jax.settings import keys
 from pert_jax.settings.finetuning import FinetuneSettings, TaskOptions
 from pert_jax.training.inference import Runner
@@ -81,14 +81,6 @@ class Predictor:
     def stream(self, examples: Sequence[Example]) -> Iterator[Prediction]:
         """Predicts a part at a time, so that memory does not grow with the input."""
         counted = with_progress(examples, "predict", "inputs", len(examples))
-        notes: set[str] = set()
-
-        def say_once(note: str) -> None:  # Each part would repeat it, with other counts.
-            if (kind := re.sub(r"[\d,]", "", note)) not in notes:
-                notes.add(kind)
-                say(note)
-
-        vars(self.task)["say_once"] = say_once
         for part in chunked(counted, CHUNK_SIZE):
             yield from self.predict(part)
 
@@ -113,7 +105,7 @@ def checked_options(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Task
 
 def _task_of_model(model: SavedModel, plugins: Iterable[Any]) -> Task:
     spec, settings = model.spec, model.history.get("settings", {})
-    if "task" in settings:  # A user's own may have the name of a later built-in one.
+    if model.history.get("kind") == FINETUNING:
         stored = keys.updated(FinetuneSettings(), {"task": settings["task"]}).task
         return task_of(keys.with_code(stored, plugins))
     if spec.task in TASKS:

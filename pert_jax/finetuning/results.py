@@ -6,7 +6,7 @@ from typing import Any
 from pert_jax.errors import LearntNothing
 from pert_jax.runtime.console import say
 from pert_jax.runtime.run_layout import rate_name, seed_name
-from pert_jax.training.recording import MainScore
+from pert_jax.training.best_weights import MainScore
 
 Results = dict[str, Any]
 _NOT_SCORES = (
@@ -33,7 +33,7 @@ def require_learning(results: Results) -> None:
 
 def summarise(every: list[Results], main_score: MainScore) -> Results:
     """The best run's results, with the mean and the standard deviation over all."""
-    best = max(every, key=main_score.merit)
+    best = max(every, key=main_score.signed_score)
     name = main_score.name
     values = {name: [results.get(name, 0.0) for results in every] for name in scores_of(best)}
     mean = {name: statistics.mean(each) for name, each in values.items()}
@@ -45,12 +45,14 @@ def summarise(every: list[Results], main_score: MainScore) -> Results:
     return best | {"best_run": seed_name(best["seed"]), "mean": mean, "std": spread, "runs": every}
 
 
-def best_rate(by_rate: dict[float, Results], main_score: MainScore) -> Results:
-    """The results of the learning rate with the best mean over its seeds."""
-    means = {rate: each.get("mean", each) for rate, each in by_rate.items()}
-    best = max(means, key=lambda rate: main_score.merit(means[rate]))
-    listed = {f"{rate:g}": each[main_score.name] for rate, each in means.items()}
-    told = ", ".join(f"{score:.4f} at {rate}" for rate, score in listed.items())
-    say(f"{main_score.name} by learning rate: {told}. The best is {best:g}.")
+def mean_scores(results: Results) -> dict[str, float]:
+    """Returns the mean over the seeds, if there are several."""
+    return results.get("mean", results)
+
+
+def of_best_rate(by_rate: dict[float, Results], best: float, score: str) -> Results:
+    listed = {f"{rate:g}": mean_scores(each)[score] for rate, each in by_rate.items()}
+    told = ", ".join(f"{value:.4f} at {rate}" for rate, value in listed.items())
+    say(f"{score} by learning rate: {told}. The best is {best:g}.")
     chosen = {"best_run": rate_name(best), "learning_rate": best, "by_learning_rate": listed}
     return by_rate[best] | chosen

@@ -3,20 +3,27 @@
 import dataclasses
 import functools
 import math
+import sys
 from collections.abc import Iterable, Sequence
 
 from pert_jax.data.sampling import train_tokenizer
-from pert_jax.errors import Diverged, InputError
+from pert_jax.errors import InputError
+from pert_jax.evaluators import Evaluator, as_hooks
 from pert_jax.finetuning import analysis, defaults
 from pert_jax.finetuning.predicting import Predictor
 from pert_jax.finetuning.prediction_files import json_line
-from pert_jax.finetuning.results import Results, best_rate, scores_of, summarise
+from pert_jax.finetuning.results import Results, mean_scores, of_best_rate, scores_of, summarise
 from pert_jax.finetuning.splits import Splits
 from pert_jax.finetuning.task import Prediction
-from pert_jax.finetuning.tasks import task_of
+from pert_jax.finetuning.tasks import TASKS, task_of, unused_keys
 from pert_jax.finetuning.tuning import Featurised, Tuning
-from pert_jax.jobs.evaluators import Evaluator, as_hooks
-from pert_jax.jobs.starting_point import StartingPoint
+from pert_jax.formats.opening import open_model
+from pert_jax.formats.run_folder import (
+    CONFUSION_FILE,
+    PREDICTIONS_FILE,
+    TEST_PREDICTIONS_FILE,
+    RunFolder,
+)
 from pert_jax.model.model import Params
 from pert_jax.reading import tfds
 from pert_jax.runtime import storage
@@ -28,21 +35,16 @@ from pert_jax.runtime.run_layout import (
     seed_folders,
     seed_name,
 )
-from pert_jax.saved.opening import open_model
-from pert_jax.saved.run_folder import (
-    CONFUSION_FILE,
-    PREDICTIONS_FILE,
-    TEST_PREDICTIONS_FILE,
-    RunFolder,
-)
 from pert_jax.settings.common import SHORTEST_SEQUENCE
 from pert_jax.settings.finetuning import FinetuneSettings
-from pert_jax.settings.keys import say_chosen, to_json, with_values
-from pert_jax.training import hosts
-from pert_jax.training.hooks import Callback, Evaluation
-from pert_jax.training.metrics import read_metrics
-from pert_jax.training.recording import BestWeights
-from pert_jax.training.resumable import ResumableRun
+from pert_jax.settings.keys import leaving_out, say_chosen, with_values
+from pert_jax.training import hosts, loop
+from pert_jax.training.best_weights import BestWeights
+from pert_jax.training.criterion import check_own_name
+from pert_jax.training.hooks import Callback, Evaluation, Logging
+from pert_jax.training.rate_search import best_rate
+from pert_jax.training.recording import Checkpointing, FirstWrite, Profiling
+from pert_jax.transfer.starting_point import StartingPoint
 
 
 def finetune(
@@ -56,8 +58,8 @@ def finetune(
     task = task_of(settings.task)
     if not settings.data.train:
         raise InputError("Name the training data with --config.data.train=FILE.")
-    hosts.start(settings.train.platform)
-    hosts.require_same(to_json(settings), "the config")
+    hosts.start_job(settings)
+    settings = leaving_out(settings, unused_keys(task), task.name)
     with hosts.claim(folder):
         is_one_rate = RunFolder(folder).config or seed_folders(folder)
         if is_one_rate if settings.learning_rates else rate_folders(folder):
@@ -66,29 +68,32 @@ def finetune(
         runs = {home: _runs_by_seed(settings, home) for home in rates}
         begun = [run for seeds in runs.values() for run in seeds.values() if run.has_started]
         if begun:
-            settings = _as_begun(settings, begun[0])
+            settings = begun[0].as_begun(settings)
+        else:
+            check_own_name(settings.task, TASKS)
         for home, seeds in runs.items():
             for seed, run in seeds.items():
                 run.check_settings(_variant(settings, rates[home], seed), task.name)
         job = Finetuning(settings, next(iter(begun), None), splits)
-        found: dict[storage.Path, Results] = {}
-        for home, seeds in runs.items():
-            try:
-                every = [
-                    job.run(_variant(job.settings, rates[home], seed), run, callbacks, evaluators)
-                    for seed, run in seeds.items()
-                ]
-            except Diverged:
-                if not found and home == list(runs)[-1]:
-                    raise
-                say(f"{home} diverged, so it is passed over.")
-                continue
-            found[home] = every[0] if len(every) == 1 else summarise(every, job.main_score)
-            _write_results(home, found[home])
-        results = found.get(folder) or best_rate(
-            {rate: found[home] for home, rate in rates.items() if rate and home in found},
-            job.main_score,
-        )
+        by_rate: dict[float, Results] = {}
+
+        def error_at(rate: float) -> float:
+            home = folder / rate_name(rate) if rate else folder
+            every = [
+                job.train(_variant(job.settings, rate, seed), run, callbacks, evaluators)
+                for seed, run in runs[home].items()
+            ]
+            by_rate[rate] = every[0] if len(every) == 1 else summarise(every, job.main_score)
+            _write_results(home, by_rate[rate])
+            # A score of NaN is the worst, but it still beats a run that diverged.
+            return min(-job.main_score.signed_score(mean_scores(by_rate[rate])), sys.float_info.max)
+
+        if settings.learning_rates:
+            best = best_rate(settings.learning_rates, 0, error_at)
+            results = of_best_rate(by_rate, best, job.main_score.name)
+        else:
+            error_at(0)
+            results = by_rate[0]
         _write_results(folder, results)
         if settings.data.test:
             results = results | {"test": job.test(folder)}
@@ -110,23 +115,6 @@ def _runs_by_seed(settings: FinetuneSettings, folder: storage.Path) -> dict[int,
         seed: RunFolder(folder / seed_name(seed) if settings.repeats > 1 else folder)
         for seed in range(settings.seed, settings.seed + settings.repeats)
     }
-
-
-def _as_begun(settings: FinetuneSettings, run: RunFolder) -> FinetuneSettings:
-    """What is unset is worked out once. Afterwards the run's own values stand."""
-    if "task" not in run.config:
-        return settings
-    stored, train = run.settings(FinetuneSettings), settings.train
-    values: dict[str, object] = {
-        "data.seq_len": settings.data.seq_len or stored.data.seq_len,
-        "best_score": settings.best_score or stored.best_score,
-    }
-    if train.learning_rate is None:
-        values["train.learning_rate"] = stored.train.learning_rate
-    if not (train.steps or train.epochs):
-        values |= {"train.steps": stored.train.steps, "train.epochs": stored.train.epochs}
-        values["train.eval_every"] = train.eval_every or stored.train.eval_every
-    return with_values(settings, values)
 
 
 def _first_test_file(begun: RunFolder | None, test_file: str) -> str:
@@ -193,42 +181,57 @@ class Finetuning:
         say_chosen(asked, found := with_values(found, {"data.seq_len": seq_len}))
         return found
 
-    def run(
+    def train(
         self,
         settings: FinetuneSettings,
-        run: RunFolder,
+        home: RunFolder,
         callbacks: Sequence[Callback],
         evaluators: Sequence[Evaluator],
     ) -> Results:
-        seed, train = settings.seed, settings.train
+        """Trains or resumes one seed at one learning rate."""
+        seed, train, folder = settings.seed, settings.train, home.folder
         spec, sources = self.data.spec, {"data": self.data.fingerprint(seed)}
         hosts.require_same(sources, "the task's data")
         hosts.require_same(self.start.fingerprints, "the model at init_from")
         tuning = Tuning(self.data, train, settings.model.dropout, seed)
         trainer, steps = tuning.trainer, tuning.trainer.steps
-        dev = Evaluation("eval", train.eval_every or tuning.steps_per_epoch, tuning.evaluate)
-        evaluations = [dev, *as_hooks(evaluators, trainer, spec, self.tokenizer)]
-        has_changed = run.check_schedule(settings, steps)
-        record = run.recorder(settings, spec, self.tokenizer, sources | self.start.fingerprints)
+        period = train.eval_every or tuning.steps_per_epoch
+        dev = Evaluation("eval", period, lambda run: tuning.evaluate(run.state.params))
+        evaluations = [dev, *as_hooks(evaluators, spec, self.tokenizer)]
+        has_changed = home.check_schedule(settings, steps)
+        sources |= self.start.fingerprints
+        write_config = home.config_writer(settings, spec, self.tokenizer, sources)
 
         say(f"Model: {trainer.model.family}; {trainer.dtype} on {hosts.describe()}.")
         epochs = steps / tuning.steps_per_epoch
         say(f"Seed {seed}: {steps:,} steps of {train.batch_size}, {epochs:.2f} epochs.")
-        job = tuning.job(functools.partial(self.starting_params, tuning, seed, dev))
+        run = tuning.run(functools.partial(self.starting_params, tuning, seed))
         # The steps after the last checkpoint recur exactly, unless the schedule has changed.
-        trusted = (run.steps[-1] if has_changed else math.inf) if run.has_started else -1
+        trusted = (home.steps[-1] if has_changed else math.inf) if home.has_started else -1
         keeper = BestWeights(
-            run.folder, dev, self.main_score, lambda: tuning.dev_loss, settings.patience, trusted
+            folder, dev, self.main_score, lambda: tuning.dev_loss, settings.patience, trusted
         )
-        with run.undone_on_failure():
-            ResumableRun(run.folder, trainer, job, record, evaluations, callbacks, keeper).train()
+        with home.undone_on_failure():
+            saver = Checkpointing(run, folder, before_save=keeper.checkpoints.wait)
+            saver.resume()
+            dev.at_start = run.step == 0 and self.can_start_compete(tuning)
+            hooks = [
+                # Tidying comes first, so that another run's weights never lie under this config.
+                FirstWrite(keeper.tidy, write_config, saver.open),
+                *evaluations,
+                keeper,
+                Logging(evaluations, callbacks),
+                saver,
+                Profiling(folder, train.profile_steps),
+            ]
+            loop.train(run, hooks)
 
-        best = RunFolder(run.folder).checkpoint()
+        best = RunFolder(folder).checkpoint()
         if not tuning.predictions or best.step != steps:
             tuning.evaluate(trainer.shard(best.trees["params"]))
         scores = self.data.score(tuning.predictions)
         results: Results = {**scores, "step": best.step, "seed": seed, **self._splits.notes}
-        first = next(iter(read_metrics(run.folder)), {})
+        first = next(iter(run.log.rows), {})
         if first.get("step") == 0:
             results["before"] = {
                 k.removeprefix("eval/"): v for k, v in first.items() if k.startswith("eval/")
@@ -236,22 +239,25 @@ class Finetuning:
         task, examples = self.data.task, self.data.eval
         if problem := analysis.problem(task, examples, tuning.predictions, scores, steps):
             results["problem"] = problem
-        hosts.on_leader(lambda: self._write(run.folder, results, tuning.predictions))
+        hosts.on_leader(lambda: self._write(folder, results, tuning.predictions))
         return results
 
-    def starting_params(self, tuning: Tuning, seed: int, dev: Evaluation) -> Params:
-        """If they can do the task already, `dev` scores them, and they compete for the best."""
+    def can_start_compete(self, tuning: Tuning) -> bool:
+        """Whether the starting model can do the task already, and so may be the best."""
+        keeps_head = self.start.keeps_task_head(tuning.trainer.model, self.data.spec)
+        return keeps_head or self.data.task.works_untrained
+
+    def starting_params(self, tuning: Tuning, seed: int) -> Params:
         model, spec = tuning.trainer.model, self.data.spec
         params = self.start.params(model, spec, self.tokenizer, seed)
-        keeps_head = self.start.keeps_task_head(model, spec)
-        dev.at_start = keeps_head or self.data.task.scores_start
-        return tuning.calibrated(params) if keeps_head and spec.target_scale else params
+        needs_scaling = spec.target_scale and self.start.keeps_task_head(model, spec)
+        return tuning.calibrated(params) if needs_scaling else params
 
     def test(self, folder: storage.Path) -> dict[str, float]:
         """With the model that `folder` opens as, once dev has chosen it."""
         predictor = Predictor(open_model(str(folder)), plugins=[self._plugin])
         task, examples = self.data.task, self._splits.test
-        predictor.task.is_in_a_run = True
+        predictor.task = predictor.task.with_facts(is_run=True)
         predictions = predictor.predict(examples)
         predictor.task.say_truncated("A larger data.seq_len", "--config.data.truncation")
         kept = task.stored_predictions(examples, predictions)

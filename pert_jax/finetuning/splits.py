@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from pert_jax.errors import InputError
-from pert_jax.finetuning import holdout
 from pert_jax.finetuning.columns import DevSource, TestSource
 from pert_jax.finetuning.origins import origin_of
 from pert_jax.finetuning.task import Example, Task, read_examples
@@ -53,7 +52,7 @@ class Splits:
         train = apart.train_without(train, tested, "data.test")
         is_held_out = not dev
         if is_held_out:
-            train, dev = _hold_out(task, train, files.stratify)
+            train, dev = task.hold_out(train, files.stratify)
         if apart.are_same(train, dev):
             apart.notes["score_kind"] = "training"
             say("data.eval is the training data, so every dev score is a training score.")
@@ -66,7 +65,7 @@ class Splits:
         source = ", held out from data.train" if is_held_out else ""
         say(f"{len(train):,} examples to train on, {len(dev):,} to score{source}.")
         task.describe_splits({"train": train, "dev": dev} | ({"test": test} if test else {}))
-        if files.class_weights and not task.has_classes(train):
+        if files.class_weights and not any(map(task.labels_of, train)):
             raise InputError(f"{task.name} has no classes to weigh. Leave data.class_weights out.")
         places = ([rows.get(id(x), n) for n, x in enumerate(each, 1)] for each in (dev, test))
         return cls(train, dev, test, next(places), next(places), apart.notes)
@@ -94,15 +93,6 @@ def _dev_source(task: Task, files: TaskFiles) -> str:
         say(f"{name} has no dev split, and its test split must not choose the checkpoint.")
     is_wanted = origin and (files.eval or (origin.is_own and files.drop_shared_rows))
     return DevSource(name) if is_wanted else ""
-
-
-def _hold_out(
-    task: Task, examples: Sequence[Example], stratify: bool
-) -> tuple[Sequence[Example], Sequence[Example]]:
-    if stratify and type(task).hold_out is Task.hold_out:
-        texts, labels = list(map(task.text_of, examples)), list(map(task.labels_of, examples))
-        return holdout.split(examples, texts, labels)
-    return task.hold_out(examples)
 
 
 def _plain(text: str) -> str:

@@ -4,10 +4,10 @@ from typing import Any
 
 from pert_jax.finetuning.classify.task import Classify
 from pert_jax.finetuning.embed.task import Embed
-from pert_jax.finetuning.multilabel.task import Multilabel
+from pert_jax.finetuning.multilabel import Multilabel
 from pert_jax.finetuning.ner.task import Entities
 from pert_jax.finetuning.qa.task import Answering
-from pert_jax.finetuning.regress.task import Regress
+from pert_jax.finetuning.regress import Regress
 from pert_jax.finetuning.task import Task
 from pert_jax.finetuning.word_order.task import WordOrder
 from pert_jax.training.criterion import check_choice
@@ -21,5 +21,11 @@ TASKS: dict[str, Task] = {
 
 def task_of(chosen: Any) -> Task:
     """`chosen` is the value of the config's `task`."""
-    check_choice(chosen, TASKS, Task, shared=(Embed.name,))
+    check_choice(chosen, TASKS, Task)
     return TASKS[chosen] if isinstance(chosen, str) else chosen
+
+
+def unused_keys(task: Task) -> set[str]:
+    """The config keys that belong to other tasks. A user's own task may read any of them."""
+    built_in = [each for each in TASKS.values() if type(each) is type(task)]
+    return {x for each in TASKS.values() for x in each.own_keys if built_in} - {*task.own_keys}

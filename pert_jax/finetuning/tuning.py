@@ -16,23 +16,23 @@ from pert_jax.errors import InputError
 from pert_jax.finetuning import batches, defaults
 from pert_jax.finetuning.coverage import check_unknowns, spread_over
 from pert_jax.finetuning.features import lengths_of
-from pert_jax.finetuning.groups import Groups, GroupTask
 from pert_jax.finetuning.splits import Splits, sample
 from pert_jax.finetuning.task import Feature, Prediction, Task
+from pert_jax.finetuning.tasks import unused_keys
+from pert_jax.formats.model import ModelSpec, rescaled
+from pert_jax.formats.transformers_names import check_heads
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.model import ENCODER_INPUTS, ModelDef, Params
 from pert_jax.reading.formats import listed
 from pert_jax.runtime.console import say, with_progress
-from pert_jax.saved.model import ModelSpec, rescaled
-from pert_jax.saved.transformers_names import check_heads
 from pert_jax.settings.common import TrainSettings
 from pert_jax.settings.finetuning import TaskFiles
-from pert_jax.settings.keys import to_json
+from pert_jax.settings.keys import Origin, to_json
 from pert_jax.tokenization.tokenizer import Tokenizer
-from pert_jax.training import loop
-from pert_jax.training.hooks import Scores
+from pert_jax.training.best_weights import MainScore
 from pert_jax.training.mesh import make_mesh
-from pert_jax.training.recording import MainScore
+from pert_jax.training.metrics import Scores
+from pert_jax.training.run import Run
 from pert_jax.training.step import Trainer
 
 _CALIBRATION_EXAMPLES = 512
@@ -65,31 +65,30 @@ class Featurised:
             task.name,
             files.seq_len,
             labels,
-            to_json(options),
+            to_json(options, Origin(unused_keys=frozenset(unused_keys(task))), "data."),
             task.transformers_class,
             task.problem_type,
             target_scale=resumed.target_scale if resumed else task.find_scale(splits.train),
         )
-        self.task = task.bind(tokenizer, files.seq_len, labels, options)
-        vars(self.task).update(found_target_scale=self.spec.target_scale, key_prefix=prefix)
-        self.task.is_in_a_run = True
+        self.task = task.bind(tokenizer, files.seq_len, labels, options).with_facts(
+            is_run=True, key_prefix=prefix, target_scale=self.spec.target_scale
+        )
         self.train, self.eval = splits.train, splits.eval
         self._eval_file = files.eval or f"The dev part of {files.train}"
         self.eval_features = self.task.features(self.eval)
         self._check_untrained(ModelDef(config, self.task.heads))
         self.training_features = self.task.epochs(splits.train)  # By seed and epoch
-        self.may_repeat = not isinstance(task, GroupTask) or task.may_share_batch(splits.train)
         features, flag = self.training_features(0, 0), f"--config.{prefix}data"
-        is_grouped = isinstance(task, GroupTask)
-        self._per_epoch = len({each.example for each in features}) if is_grouped else len(features)
+        if not features:
+            raise InputError("No training example has a label that fits the model. Check the data.")
+        self.sampler = self.task.sampler(splits.train, features)
         self.task.say_truncated(f"A larger {prefix}data.seq_len", f"{flag}.truncation")
         if not resumed:
             inputs = [features[number].input_ids for number in spread_over(len(features))]
             check_unknowns(inputs, tokenizer, files.max_unk_rate, f"{flag}.max_unk_rate")
         if files.class_weights:
-            vars(self.task)["found_class_weights"] = self.task.find_class_weights(
-                features, files.class_weights
-            )
+            weights = self.task.find_class_weights(features, files.class_weights)
+            self.task = self.task.with_facts(class_weights=weights)
         longest = int(lengths_of(features).max(initial=0))
         self.spec = dataclasses.replace(
             self.spec, trained_positions=max(longest, trained_positions)
@@ -101,11 +100,11 @@ class Featurised:
             )
 
     def steps_per_epoch(self, train: TrainSettings) -> int:
-        return math.ceil(self._per_epoch / train.batch_size)
+        return math.ceil(self.sampler.count / train.batch_size)
 
     def completed(self, train: TrainSettings, is_published: bool) -> TrainSettings:
         """With the learning rate and the length worked out, where they are unset."""
-        config, examples = self.spec.architecture, max(self._per_epoch, 1)
+        config, examples = self.spec.architecture, self.sampler.count
         return defaults.completed(train, self.task, config, examples, is_published)
 
     def fingerprint(self, seed: int) -> str:
@@ -161,18 +160,11 @@ class Tuning:
 
     def __init__(self, data: Featurised, train: TrainSettings, dropout: float, seed: int) -> None:
         self._data, self._seed = data, seed
-        self._features = functools.partial(data.training_features, seed)
-        if not self._features(0):
-            raise InputError("No training example has a label that fits the model. Check the data.")
-        self._groups = None
-        if isinstance(data.task, GroupTask):
-            self._groups = Groups(self._features(0), train.batch_size, data.may_repeat)
-            vars(data.task)["group_shape"] = train.batch_size, self._groups.size
         self.steps_per_epoch = data.steps_per_epoch(train)
         steps = train.steps or math.ceil(train.epochs * self.steps_per_epoch)
         self.trainer = Trainer(
             data.spec.architecture,
-            data.task,
+            data.task.with_facts(group_shape=(train.batch_size, data.sampler.size)),
             train,
             make_mesh(),
             steps=steps,
@@ -183,12 +175,15 @@ class Tuning:
         self.predictions: list[Prediction] = []
         self.dev_loss = math.nan
 
-    def job(self, initial_params: Callable[[], Params]) -> loop.Job:
-        trainer, seq_len = self.trainer, self._data.spec.seq_len
-        size = trainer.settings.batch_size
-        arguments = self._features, size, self._seed, trainer.mesh, seq_len, trainer.steps
-        stream = functools.partial(batches.training_batches, *arguments, groups=self._groups)
-        return loop.Job(initial_params, stream)
+    def run(self, initial_params: Callable[[], Params]) -> Run:
+        data, trainer = self._data, self.trainer
+        stream = functools.partial(
+            batches.training_batches,
+            functools.partial(data.training_features, self._seed),
+            *(data.sampler, trainer.settings.batch_size, self._seed),
+            *(trainer.mesh, data.spec.seq_len, trainer.steps),
+        )
+        return Run(trainer, initial_params, lambda first_step, _: stream(first_step))
 
     def evaluate(self, params: Params) -> Scores:
         data = self._data

@@ -11,7 +11,7 @@ from pert_jax.model import splash
 from pert_jax.model.dropout import NO_DROPOUT, Dropout
 
 MASKED = -1e9  # Finite, so that a query with nothing to attend to is uniform and not NaN
-_LONGEST_WHOLE = 512  # Up to this length, a layer computes all of its logits at once.
+_LONGEST_DENSE = 512  # Up to this length, a layer computes all of its logits at once.
 _QUERY_BLOCK = 256
 _OUTSIDE = -1  # The segment of what a kernel pads a sequence with
 
@@ -30,21 +30,21 @@ def attend(
     """
     length, head_width = query_bhne.shape[2:]
     inputs = query_bhne * head_width**-0.5, key_bhme, value_bhme, segment_ids
-    if is_whole(length, window):
-        return _whole(*inputs, window, dropout)
+    if uses_dense_attention(length, window):
+        return _dense(*inputs, window, dropout)
     if splash.is_available() and not dropout.rate:  # It has no dropout.
         return splash.attend(*inputs, window)
     if window is None or 3 * window > length:
-        return _in_blocks(*inputs, window, dropout)
-    return _local(*inputs, window, dropout)
+        return _blockwise(*inputs, window, dropout)
+    return _sliding_window(*inputs, window, dropout)
 
 
-def is_whole(length: int, window: int | None) -> bool:
+def uses_dense_attention(length: int, window: int | None) -> bool:
     """Whether a layer holds its [b, h, n, n] logits, and keeps them for the backward pass."""
-    return length <= (_LONGEST_WHOLE if window is None else min(4 * window, _LONGEST_WHOLE))
+    return length <= (_LONGEST_DENSE if window is None else min(4 * window, _LONGEST_DENSE))
 
 
-def _whole(
+def _dense(
     query_bhne: jax.Array,
     key_bhme: jax.Array,
     value_bhme: jax.Array,
@@ -56,10 +56,12 @@ def _whole(
     if window is not None:
         places = jnp.arange(segment_ids.shape[1])
         is_visible_b1nm &= abs(places[:, None] - places) <= window
-    return _weigh(query_bhne, key_bhme, value_bhme, is_visible_b1nm, dropout, query_bhne.dtype)
+    return _softmax_attention(
+        query_bhne, key_bhme, value_bhme, is_visible_b1nm, dropout, query_bhne.dtype
+    )
 
 
-def _in_blocks(
+def _blockwise(
     query_bhne: jax.Array,
     key_bhme: jax.Array,
     value_bhme: jax.Array,
@@ -83,7 +85,9 @@ def _in_blocks(
                 places_n = start + jnp.arange(_QUERY_BLOCK)
                 is_visible_bnm &= abs(places_n[:, None] - jnp.arange(length)) <= window
             own = dropout.skip(number * length + start)
-            return _weigh(block_bne, key_bme, value_bme, is_visible_bnm, own, jnp.float32)
+            return _softmax_attention(
+                block_bne, key_bme, value_bme, is_visible_bnm, own, jnp.float32
+            )
 
         blocks_cbne = _chunked(query_bne, 1, _QUERY_BLOCK).swapaxes(0, 1)
         output_bcne = jax.lax.map(block, (starts_c, blocks_cbne, segments_cbn)).swapaxes(0, 1)
@@ -93,7 +97,7 @@ def _in_blocks(
     return jax.lax.map(head, (jnp.arange(query_bhne.shape[1]), *by_head)).swapaxes(0, 1)
 
 
-def _local(
+def _sliding_window(
     query_bhne: jax.Array,
     key_bhme: jax.Array,
     value_bhme: jax.Array,
@@ -113,7 +117,7 @@ def _local(
     segments_bcm = with_neighbours(segment_ids, 1, _OUTSIDE)
     is_visible_bcnm = segments_bcn[..., None] == segments_bcm[:, :, None, :]
     is_visible_bcnm &= abs(jnp.arange(window)[:, None] + window - jnp.arange(3 * window)) <= window
-    output_bhcne = _weigh(
+    output_bhcne = _softmax_attention(
         _chunked(query_bhne, 2, window),
         with_neighbours(key_bhme, 2),
         with_neighbours(value_bhme, 2),
@@ -124,7 +128,7 @@ def _local(
     return jax.lax.collapse(output_bhcne, 2, 4)[:, :, : segment_ids.shape[1]]
 
 
-def _weigh(
+def _softmax_attention(
     query_ne: jax.Array,
     key_me: jax.Array,
     value_me: jax.Array,

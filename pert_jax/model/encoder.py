@@ -1,7 +1,7 @@
 """What every family's encoder does alike. Shapes: b batch, n tokens, d hidden."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ Graph = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 class Encoder(nnx.Module):
     """Weights are float32, whichever type it computes in."""
 
+    embedding_modules: ClassVar[tuple[str, ...]]  # The attributes that come before the first layer
     config: Architecture
     remat: bool
     token_table: nnx.Embed
@@ -48,7 +49,7 @@ class Encoder(nnx.Module):
         positions = jnp.broadcast_to(positions, ids.shape)
 
         inputs = ids, segments, types, positions
-        return self.finish(self._through(self.config.layers, *inputs, dropout=dropout))
+        return self.finish(self._lowest_layers(self.config.layers, *inputs, dropout=dropout))
 
     def with_last_projections(self, *inputs: jax.Array, dropout: Dropout) -> tuple[jax.Array, ...]:
         """[b, n, d] the hidden states, and the last layer's queries, keys and values, unrotated.
@@ -60,15 +61,18 @@ class Encoder(nnx.Module):
                 "An ONNX file does not show its inner layers. Name its export's folder."
             )
         last, (_, segments, _, positions) = self.config.layers - 1, inputs
-        layer, below_bnd = self.layers[str(last)], self._through(last, *inputs, dropout=dropout)
+        layer, below_bnd = (
+            self.layers[str(last)],
+            self._lowest_layers(last, *inputs, dropout=dropout),
+        )
         hidden_bnd = self.finish(layer(below_bnd, segments, positions, dropout.fork(last + 1)))
         x_bnd = layer.attention_input(below_bnd)
         return hidden_bnd, layer.query(x_bnd), layer.key(x_bnd), layer.value(x_bnd)
 
-    def _through(self, layers: int, *inputs: jax.Array, dropout: Dropout) -> jax.Array:
+    def _lowest_layers(self, layers: int, *inputs: jax.Array, dropout: Dropout) -> jax.Array:
         ids, segments, types, positions = inputs
         x_bnd = dropout.fork(0)(self.embed(ids, types, positions))
-        run = _run_again_for_gradient if self.remat else _run
+        run = _remat_layer if self.remat else _layer
         for i in range(layers):
             x_bnd = run(self.layers[str(i)], x_bnd, segments, positions, dropout.fork(i + 1))
         return x_bnd
@@ -91,4 +95,4 @@ def _call(layer: Any, *inputs: Any) -> jax.Array:
 
 
 # Jitted, so that layers that are alike are traced and differentiated once.
-_run, _run_again_for_gradient = jax.jit(_call), jax.jit(jax.checkpoint(_call))
+_layer, _remat_layer = jax.jit(_call), jax.jit(jax.checkpoint(_call))

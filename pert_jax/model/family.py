@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import enum
 import json
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -12,13 +11,12 @@ from jax.typing import DTypeLike
 
 from pert_jax.errors import InputError
 from pert_jax.model.architecture import Architecture
-from pert_jax.model.attention import is_whole
+from pert_jax.model.attention import uses_dense_attention
 from pert_jax.model.encoder import Encoder
-from pert_jax.model.layers import ACTIVATIONS
+from pert_jax.model.layers import ACTIVATIONS, INITIAL_SCALE
 from pert_jax.settings.common import ModelSettings
 
-Path = tuple[str, ...]  # Of a weight, as checkpoints store it
-INITIAL_SCALE = 0.02  # The standard deviation of a new matrix
+Path = tuple[str, ...]  # A weight's place in the tree that checkpoints store
 
 # The kinds of model that transformers has a class for. In every family, a `transformers_class` and
 # the stored formats name a kind by BERT's class.
@@ -28,16 +26,6 @@ SPANS = "BertForQuestionAnswering"
 KINDS = (ENCODER, MASKED_LM, SEQUENCES, TOKENS, SPANS)
 
 _LEAVES = {"kernel": "weight", "embedding": "weight", "scale": "weight", "bias": "bias"}
-
-
-class Role(enum.Enum):
-    """How the optimiser treats a weight."""
-
-    LAYER_MATRIX = enum.auto()
-    MATRIX = enum.auto()  # An embedding table, or a head's
-    POSITION_TABLE = enum.auto()
-    POSITION_BIAS = enum.auto()
-    UNDECAYED = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,23 +146,6 @@ class Family(abc.ABC):
             name = prefix + ".".join(self.encoder_names.get(part, part) for part in module[1:])
         return name and f"{name}.{_LEAVES[leaf]}"
 
-    def role(self, path: Path, ndim: int) -> Role:
-        if "position_table" in path:
-            return Role.POSITION_TABLE
-        if "position_bias" in path:
-            return Role.POSITION_BIAS
-        # Pretraining gives the pooler no gradient, so decay alone would wear it away.
-        if ndim < 2 or path[:2] == ("encoder", "pooler"):
-            return Role.UNDECAYED
-        return Role.LAYER_MATRIX if path[:2] == ("encoder", "layers") else Role.MATRIX
-
-    def depth(self, path: Path) -> int:
-        """0 for the embeddings, 1 for the first layer, and one past the last for what follows."""
-        if path[:2] == ("encoder", "layers"):
-            return int(path[2]) + 1
-        is_embedding = path[0] == "encoder" and path[1].endswith(("_table", "embedding_norm"))
-        return 0 if is_embedding else self.config.layers + 1
-
     @property
     def windows(self) -> list[int | None]:
         """How far each layer's attention reaches. None is the whole sequence."""
@@ -195,7 +166,9 @@ class Family(abc.ABC):
         """
         config = self.config
         vectors = 8 * config.hidden + self.mlp_matrices * config.intermediate
-        return [vectors + config.heads * length * is_whole(length, x) for x in self.windows]
+        return [
+            vectors + config.heads * length * uses_dense_attention(length, x) for x in self.windows
+        ]
 
 
 def neighbour_offset(head: int) -> int:

@@ -1,34 +1,35 @@
-"""Starting weights. They are drawn on the host, so that they are the same on any hardware."""
+"""Starting weights. Ours are drawn on the host, so that they are the same on any hardware."""
 
-import re
 import zlib
 from concurrent import futures
 
 import numpy as np
 from flax import traverse_util
 
-from pert_jax.model.family import INITIAL_SCALE
-from pert_jax.model.heads import LinearHead, VocabularyHead, is_pointer
-from pert_jax.model.model import ModelDef, Params
+from pert_jax.model.family import Path
+from pert_jax.model.heads import TransformHead
+from pert_jax.model.layers import INITIAL_SCALE, TRUNCATED_NORMAL
+from pert_jax.model.model import ModelDef, Params, shapes_of
 
 
 def initial_params(model: ModelDef, seed: int, given: Params | None = None) -> Params:
-    """BERT's initialisation for every weight that `given` lacks."""
-    known = traverse_util.flatten_dict(given or {}, sep="/")
-    shapes = traverse_util.flatten_dict(model.shapes, sep="/")
+    """Every weight that `given` lacks starts as its module declares."""
+    known, shapes = traverse_util.flatten_dict(given or {}), shapes_of(model.shapes)
+    # A user's module declares nothing to us, so its constructor's own initialisers are run.
+    if own := [x for x in shapes.keys() - known.keys() if "initial" not in model.declared[x]]:
+        constructed = model.constructed_heads(seed)
+        known |= {path: np.array(constructed[path]) for path in own}
 
-    def weight(name: str) -> np.ndarray:
-        return known[name] if name in known else _draw(name, shapes[name].shape, seed)
+    def weight(path: Path) -> np.ndarray:
+        if path in known:
+            return known[path]
+        if (initial := model.declared[path]["initial"]) == TRUNCATED_NORMAL:
+            return _truncated_normal(path, shapes[path], seed)
+        return np.full(shapes[path], initial, np.float32)
 
     with futures.ThreadPoolExecutor() as threads:
         weights = dict(zip(shapes, threads.map(weight, shapes), strict=True))
-    for name in weights.keys() - known.keys():
-        if name.endswith(("/position_bias", "/offsets/kernel")):
-            # At gain 1 the pointer's first logits are so sharp that training can stay at chance.
-            gain = re.sub("(position_bias|offsets/kernel)$", "norm/scale", name)
-            if gain in weights:
-                weights[gain] = weights[gain] * np.float32(model.config.hidden**-0.5)
-    return traverse_util.unflatten_dict(weights, sep="/")
+    return traverse_util.unflatten_dict(weights)
 
 
 def fresh_params(
@@ -45,19 +46,18 @@ def inherited_params(model: ModelDef, trained: Params) -> Params:
     """What a model with new heads takes from a `trained` one: the encoder, and in some families
     the first layers of a head, as it does in transformers."""
     given = {"encoder": trained["encoder"]}
-    source = trained.get("vocabulary_head") or trained.get("head", {})
-    has_transform = {"dense", "norm"} <= source.keys() and not is_pointer(source)
-    if model.family.head_layout.shares_transform and has_transform:
+    classifier = trained.get("head", {})
+    source = trained.get("vocabulary_head") or (classifier if "classifier" in classifier else {})
+    if model.family.head_layout.shares_transform and {"dense", "norm"} <= source.keys():
         for name in model.shapes:
-            if isinstance(getattr(model.abstract, name), LinearHead | VocabularyHead):
+            if isinstance(getattr(model.abstract, name), TransformHead):
                 given[name] = {part: source[part] for part in ("dense", "norm")}
     return given
 
 
-def _draw(name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
-    if len(shape) <= 1:
-        return np.full(shape, name.endswith("scale"), np.float32)
-    generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
+def _truncated_normal(path: Path, shape: tuple[int, ...], seed: int) -> np.ndarray:
+    """Each weight has its own stream, so adding a head changes no other weight."""
+    generator = np.random.default_rng([seed, zlib.crc32("/".join(path).encode())])
     values = generator.standard_normal(shape, np.float32).reshape(-1)
     outside = np.flatnonzero(np.abs(values) > 2)
     while len(outside):

@@ -1,8 +1,10 @@
 """The parts that every family's layers and heads are made of.
 
+Each weight declares its initial value and its role in the optimiser where it is created.
 Shapes: b batch, n tokens, d hidden, h heads, e head size.
 """
 
+import enum
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +15,46 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from pert_jax.model.architecture import Architecture
+
+INITIAL_SCALE = 0.02  # The standard deviation of a new matrix
+TRUNCATED_NORMAL = "truncated_normal"  # BERT's initialiser for matrices
+
+
+class Role(enum.Enum):
+    """How the optimiser treats a weight. Declare one as `nnx.Param(value, role=...)`."""
+
+    LAYER_MATRIX = enum.auto()  # Has weight decay, and Muon updates it if the run uses Muon.
+    MATRIX = enum.auto()  # Has weight decay. This is the default for a matrix.
+    NO_DECAY = enum.auto()  # This is the default for a vector.
+    POSITION_TABLE = enum.auto()  # Has weight decay, and `train.position_rate_factor`.
+    POSITION_BIAS = enum.auto()  # Has `train.position_rate_factor`, and no weight decay.
+
+
+def declare(weight: Any, initial: float | str, role: Role = Role.NO_DECAY) -> Any:
+    """`initial` is a constant or TRUNCATED_NORMAL. model/initialisation.py makes the values."""
+    weight.set_metadata(initial=initial, role=role)
+    return weight
+
+
+def linear(
+    inputs: int,
+    outputs: int,
+    dtype: DTypeLike | None,
+    rngs: nnx.Rngs,
+    role: Role = Role.MATRIX,
+    use_bias: bool = True,
+) -> nnx.Linear:
+    layer = nnx.Linear(inputs, outputs, use_bias=use_bias, dtype=dtype, rngs=rngs)
+    declare(layer.kernel, TRUNCATED_NORMAL, role)
+    if use_bias:
+        declare(layer.bias, 0.0)
+    return layer
+
+
+def embedding(rows: int, width: int, rngs: nnx.Rngs, role: Role = Role.MATRIX) -> nnx.Embed:
+    table = nnx.Embed(rows, width, rngs=rngs)
+    declare(table.embedding, TRUNCATED_NORMAL, role)
+    return table
 
 
 def gelu(x: jax.Array) -> jax.Array:
@@ -31,45 +73,55 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 def layer_norm(
-    config: Architecture, dtype: DTypeLike, rngs: nnx.Rngs, use_bias: bool = True
+    config: Architecture, dtype: DTypeLike, rngs: nnx.Rngs, use_bias: bool = True, gain: float = 1.0
 ) -> nnx.LayerNorm:
     # The one-pass variance loses a few digits, which bfloat16 inputs never had.
-    return nnx.LayerNorm(
+    norm = nnx.LayerNorm(
         config.hidden,
         epsilon=config.layer_norm_eps,
         use_bias=use_bias,
         use_fast_variance=dtype == jnp.bfloat16,
         dtype=dtype,
-        promote_dtype=_as_they_are,  # Only the output is rounded.
+        promote_dtype=_no_promotion,  # Only the output is rounded.
         rngs=rngs,
     )
+    declare(norm.scale, gain)
+    if use_bias:
+        declare(norm.bias, 0.0)
+    return norm
 
 
-def _as_they_are(arrays: Any, /, **_: Any) -> Any:
+def _no_promotion(arrays: Any, /, **_: Any) -> Any:
     return arrays
 
 
-def to_heads(linear: nnx.Linear, x_bnd: jax.Array, heads: int, use_bias: bool = True) -> jax.Array:
+def to_heads(layer: nnx.Linear, x_bnd: jax.Array, heads: int, use_bias: bool = True) -> jax.Array:
     """[b, h, n, e]. Each matmul writes the layout that the next reads, so a TPU copies little."""
-    kernel_dhe = linear.kernel[...].astype(x_bnd.dtype).reshape(x_bnd.shape[-1], heads, -1)
+    kernel_dhe = layer.kernel[...].astype(x_bnd.dtype).reshape(x_bnd.shape[-1], heads, -1)
     output_bhne = jnp.einsum("bnd,dhe->bhne", x_bnd, kernel_dhe)
-    if linear.bias is None or not use_bias:
+    if layer.bias is None or not use_bias:
         return output_bhne
-    return output_bhne + linear.bias[...].astype(x_bnd.dtype).reshape(heads, 1, -1)
+    return output_bhne + layer.bias[...].astype(x_bnd.dtype).reshape(heads, 1, -1)
 
 
-def from_heads(linear: nnx.Linear, x_bhne: jax.Array) -> jax.Array:
+def from_heads(layer: nnx.Linear, x_bhne: jax.Array) -> jax.Array:
     """[b, n, d]."""
     _, heads, _, width = x_bhne.shape
-    kernel_hed = linear.kernel[...].astype(x_bhne.dtype).reshape(heads, width, -1)
+    kernel_hed = layer.kernel[...].astype(x_bhne.dtype).reshape(heads, width, -1)
     output_bnd = jnp.einsum("bhne,hed->bnd", x_bhne, kernel_hed)
-    return output_bnd if linear.bias is None else output_bnd + linear.bias[...].astype(x_bhne.dtype)
+    return output_bnd if layer.bias is None else output_bnd + layer.bias[...].astype(x_bhne.dtype)
 
 
 @jax.vmap
 def segment_sums(values_n: jax.Array, segments_n: jax.Array) -> jax.Array:
     """[b, n, ...] at each token, the sum over its segment."""
     return jax.ops.segment_sum(values_n, segments_n, len(segments_n) + 1)[segments_n]
+
+
+def segment_means(values_bnd: jax.Array, segments_bn: jax.Array) -> jax.Array:
+    """[b, n, d] mean pooling in float32: at each token, the mean over its segment."""
+    lengths_bn1 = segment_sums(jnp.ones_like(segments_bn), segments_bn)[..., None]
+    return segment_sums(values_bnd.astype(jnp.float32), segments_bn) / lengths_bn1
 
 
 @jax.vmap

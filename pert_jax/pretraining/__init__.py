@@ -1,1 +1,1 @@
-"""The objectives, and what runs them: pretraining, the trial run, `show` and `plan`."""
+"""The parts of pretrain.py: its batches, held-out scores, defaults and messages."""

@@ -5,6 +5,7 @@ import math
 
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.families.modernbert import ModernBert
+from pert_jax.runtime.console import say
 from pert_jax.settings.pretraining import PretrainSettings
 
 _ADAPTING_TOKENS = 4096  # In the step that `rate_times_hidden` is for
@@ -14,7 +15,7 @@ _SHALLOW_GAIN = 2.25
 
 
 def learning_rate(settings: PretrainSettings, config: Architecture, steps: int) -> float:
-    """docs/adapt.md and docs/fast-recipe.md have the two rules, with their evidence."""
+    """One rule is for `adapt`, and one is for a model from scratch. docs/training.md has both."""
     if settings.train.learning_rate is not None:
         return settings.train.learning_rate
     tokens = settings.train.batch_size * settings.data.seq_len
@@ -39,6 +40,13 @@ def within_epochs(settings: PretrainSettings, sequences: float) -> PretrainSetti
     if is_own or not 0 < most < train.steps:
         return settings
     return dataclasses.replace(settings, train=dataclasses.replace(train, steps=most))
+
+
+def cut_to_max_epochs(settings: PretrainSettings, sequences: int) -> PretrainSettings:
+    found = within_epochs(settings, sequences)
+    if note := cut_note(settings, found):
+        say(note)
+    return found
 
 
 def cut_note(asked: PretrainSettings, found: PretrainSettings) -> str:

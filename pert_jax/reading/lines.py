@@ -29,10 +29,10 @@ LONGEST_LINE = 200_000_000  # In characters. It also limits a JSON value that sp
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
 _BUFFER_BYTES = 1 << 20
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_INVALID = "\udcff"  # No valid text has it.
 
-# Invalid bytes decode to NUL, which `read_lines` refuses. A strict decoder could not name the line,
-# and would accept UTF-16 with no byte order mark as UTF-8.
-codecs.register_error("pert_jax.nul", lambda error: ("\0", error.end))
+# Invalid bytes are marked, and then refused. A strict decoder could not name the line.
+codecs.register_error("pert_jax.mark", lambda error: (_INVALID, error.end))
 
 
 def read_lines(
@@ -50,7 +50,8 @@ def read_lines(
     number, length = 1, 0
     with _open_text(name, encoding, part) as file:
         while line := file.readline(longest or LONGEST_LINE + 1):
-            if "\0" in line:
+            # UTF-16 with no byte order mark may pass as UTF-8, with a NUL at its first line end.
+            if _INVALID in line or (number <= 2 and "\0" in line):
                 raise _not_text(name, number, file.encoding)
             if length + len(line) > LONGEST_LINE:
                 raise InputError(
@@ -111,7 +112,7 @@ def _open_text(
             marked = "utf-8" if part else w3lib.encoding.read_bom(stream.peek(4))[0] or ""
             # Python's codecs consume the mark only if their name leaves out the byte order.
             encoding = re.sub("-[bl]e$", "", marked) or encoding or "utf-8"
-            yield io.TextIOWrapper(stream, encoding, errors="pert_jax.nul")
+            yield io.TextIOWrapper(stream, encoding, errors="pert_jax.mark")
         except LookupError:
             raise InputError(
                 f"There is no text encoding called {encoding!r}. "

@@ -43,7 +43,7 @@ def briefly() -> Iterator[None]:
         _is_brief.reset(before)
 
 
-class _Patience:
+class RetryMiddleware:
     """An aiohttp middleware. It signs each try itself, since a login has outages too."""
 
     _gave_up_at = _complained_at = float("-inf")
@@ -135,7 +135,7 @@ def _files() -> core.GCSFileSystem:
 def _client(login: credentials.GoogleCredentials, **options: Any) -> core.GCSFileSystem:
     # Other hosts write to the bucket too, so a remembered listing would go stale.
     options |= {"use_listings_cache": False, "skip_instance_cache": True}
-    session = {"middlewares": (_Patience(login),), "headers": {"Authorization": ""}}
+    session = {"middlewares": (RetryMiddleware(login),), "headers": {"Authorization": ""}}
     return core.GCSFileSystem(token="anon", session_kwargs=session, **options)
 
 

@@ -1,6 +1,7 @@
 """What every command shares: its parser, its exit codes, and one message for a failure."""
 
 import argparse
+import dataclasses
 import io
 import os
 import re
@@ -17,8 +18,32 @@ from pert_jax.runtime.process import DEBUG_VARIABLE, is_debugging, set_up_librar
 
 Main = Callable[[Sequence[str]], None]
 _DEBUG_FLAG = "--debug"
+_OVERRIDE = re.compile(r"--(no)?config\.([^=]+)(?:=(.*))?", re.DOTALL)
 _FAREWELL_SECONDS, _LONG_FAREWELL_SECONDS = 15, 120
 _LOST_HOST = re.compile(r"(?i)gloo|coordination.?service|^UNAVAILABLE|^DEADLINE_EXCEEDED")
+
+
+@dataclasses.dataclass(frozen=True)
+class Flag:
+    """An override's value as it was typed. It gets its key's type once the config is loaded."""
+
+    text: str | bool  # A flag with no value is True, and one that starts with --no is False.
+
+
+def split_overrides(argv: Sequence[str]) -> tuple[dict[str, Flag], list[str]]:
+    """Returns the `--config.KEY=VALUE` flags by key, and the other arguments."""
+    overrides, rest, waiting = {}, [], list(argv)
+    while waiting:
+        if not (flag := _OVERRIDE.fullmatch(argument := waiting.pop(0))):
+            rest.append(argument)
+            continue
+        no, name, text = flag.groups()
+        if text is None and not no and waiting and not waiting[0].startswith("--"):
+            text = waiting.pop(0)
+        if name in overrides:
+            say(f"--config.{name} is given more than once. The later value, {text}, is used.")
+        overrides[name] = Flag(not no if text is None else text)
+    return overrides, rest
 
 
 class _StoreLast(argparse.Action):
@@ -45,12 +70,11 @@ class Parser(argparse.ArgumentParser):
     def add_config(self, shipped: str, required: bool = True) -> None:
         self.add_argument("--config", required=required, help=f"a file, or a name: {shipped}")
 
-    def parse_with_overrides(self, argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
-        arguments, rest = self.parse_known_args(argv)
-        for argument in rest:
-            if argument.startswith("--") and "config." not in argument:
-                self.error(f"unrecognized argument {argument}")
-        return arguments, rest
+    def parse_with_overrides(
+        self, argv: Sequence[str]
+    ) -> tuple[argparse.Namespace, dict[str, Flag]]:
+        overrides, rest = split_overrides(argv)
+        return self.parse_args(rest), overrides
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")

@@ -1,17 +1,54 @@
-"""The names of a run folder's parts. They are needed before JAX is imported."""
+"""A run folder's parts, and its config.json. They are needed before JAX is imported."""
 
 import re
 from typing import Any
 
+from pert_jax import legacy
+from pert_jax.errors import InputError
 from pert_jax.runtime import storage
 
-CONFIG_FILE = "config.json"  # Of an export too
+FORMAT_VERSION = 4  # Of run folders, studies and exports
+CONFIG_FILE = "config.json"  # An export has one too.
 RESULTS_FILE, STUDY_FILE = "results.json", "study.json"
 LATEST, BEST = "checkpoints", "best"
+COMMIT_FILE = "commit_success.txt"  # Orbax's mark of a finished step, where there is no rename
+PRETRAINING, FINETUNING, STUDY = "pretraining", "finetuning", "study"  # The kinds of settings
+_NOT_SETTINGS = (
+    *("format_version", "format", "kind", "recipe"),
+    *("spec", "fingerprints", "schedule", "lanes"),
+)
 
 
 def is_run(config: Any) -> bool:
     return isinstance(config, dict) and config.get("format") == "run"
+
+
+def read_config(folder: storage.Path) -> dict[str, Any]:
+    """Returns a run folder's config.json, or nothing if it has none yet."""
+    if not (folder / CONFIG_FILE).exists():
+        return {}
+    if not is_run(config := storage.read_json(folder / CONFIG_FILE)):
+        raise InputError(f"{folder} is not a run folder. Name another --workdir.")
+    storage.check_version(config, FORMAT_VERSION, str(folder / CONFIG_FILE))
+    return legacy.run_config(config)
+
+
+def settings_in(config: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in config.items() if name not in _NOT_SETTINGS}
+
+
+def saved_steps(folder: storage.Path) -> list[int]:
+    """Lists the checkpoints in LATEST or BEST. It is safe beside a running job."""
+    steps = [each for each in storage.visible_entries(folder) if each.name.isdecimal()]
+    if storage.is_remote(folder):
+        steps = [each for each in steps if (each / COMMIT_FILE).exists()]
+    return sorted(int(each.name) for each in steps)
+
+
+def has_started(folder: storage.Path) -> bool:
+    """Best weights alone cannot be resumed, unless they are all that is kept of a finished run."""
+    homes = [LATEST, *[BEST] * (folder / RESULTS_FILE).exists()]
+    return any(saved_steps(folder / home) for home in homes)
 
 
 def seed_name(seed: int) -> str:

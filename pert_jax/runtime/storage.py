@@ -5,7 +5,7 @@ import io
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 from etils import epath
@@ -94,6 +94,21 @@ def read_json(source: Path) -> Any:
         raise InputError(f"{source} is missing. Copy the whole folder again.") from None
     except ValueError as error:
         raise InputError(f"{source} is not valid JSON ({error}). Restore it from a copy.") from None
+
+
+def remembered(file: Path, work: Callable[[], Any], made_from: Any = None) -> Any:
+    """Returns `work`'s JSON result, and does the work only once for the same `made_from`."""
+    if file.exists():
+        record = read_json(file)
+        if made_from is None:
+            return record
+        if record["made_from"] == made_from:
+            return record["result"]
+        file.unlink(missing_ok=True)
+    result = work()
+    record = result if made_from is None else {"made_from": made_from, "result": result}
+    write_text(file, json.dumps(record))
+    return result
 
 
 def read_versioned(source: Path, newest: int) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from pert_jax.runtime.run_layout import FINETUNING
 from pert_jax.settings.common import (
     FREE,
     LONGEST_SEQUENCE,
@@ -62,8 +63,7 @@ class TaskOptions(Encoded):
     )
     order_heads: str = key(
         "",
-        "The heads of a pretrained model that judge word order. If empty, `both` where it has "
-        "both, and the `pointer` in models of formats 1 and 2",
+        "The heads of a pretrained model that judge word order. If empty, all that it has",
         one_of=("", "both", "pointer", "mask"),
     )
     truncation: str = key(
@@ -167,6 +167,7 @@ class TaskPlan:
 
 @dataclasses.dataclass(frozen=True)
 class FinetuneSettings(Continued, Seeded):
+    kind = FINETUNING
     task: Any = key(
         "classify",
         "`classify`, `regress`, `multilabel`, `ner`, `qa`, `word_order`, `embed`, or in a config "

@@ -57,6 +57,10 @@ class Origin:
 
     recipe: str = ""  # The shipped config that they start from, such as "base:fast"
     own_keys: frozenset[str] = frozenset()  # Set by the user: in a config file, or as an override
+    unused_keys: frozenset[str] = frozenset()  # Keys and sections of other objectives or tasks
+
+    def is_unused(self, name: str) -> bool:
+        return bool({name, name.partition(".")[0]} & self.unused_keys)
 
 
 def key(default: Any, help: str, *, low: float = 0, **declared: Any) -> Any:
@@ -84,6 +88,26 @@ def declared_keys(
             yield name, declared, value
 
 
+def values(settings: Any) -> dict[str, Any]:
+    """Returns every value, by its dotted key."""
+    return {name: value for name, _, value in declared_keys(settings)}
+
+
+def holds(nested: Mapping[str, Any], name: str) -> bool:
+    section, _, rest = name.partition(".")
+    return section in nested and (not rest or holds(nested[section], rest))
+
+
+def leaving_out(settings: Any, unused: Iterable[str], reader: str) -> Any:
+    """Marks the keys that the objective or task `reader` does not read. A run stores none."""
+    origin = dataclasses.replace(settings.origin, unused_keys=frozenset(unused))
+    usual = values(type(settings)())
+    for name, value in values(settings).items():
+        if origin.is_unused(name) and name in origin.own_keys and value != usual[name]:
+            say(f"{reader} does not read {name}, so that key has no effect.")
+    return dataclasses.replace(settings, origin=origin)
+
+
 def check(settings: Any, prefix: str = "") -> None:
     """Refuses a value outside its key's range, and what a section's `problem` names."""
     for name, declared, value in declared_keys(settings, prefix):
@@ -107,10 +131,10 @@ def check(settings: Any, prefix: str = "") -> None:
     _check_problems(settings)
 
 
-def updated(settings: Settings, values: Mapping[str, Any], prefix: str = "") -> Settings:
-    """A copy with nested `values`, each converted to its key's type."""
+def updated(settings: Settings, nested: Mapping[str, Any], prefix: str = "") -> Settings:
+    """Returns a copy with the `nested` values, each converted to its key's type."""
     fields, changes = {field.name: field for field in key_fields(settings)}, {}
-    for name, value in values.items():
+    for name, value in nested.items():
         if name not in fields:
             raise InputError(f"There is no config key {prefix}{name}. Remove it.")
         before, declared = getattr(settings, name), fields[name].metadata.get("key", Key())
@@ -126,40 +150,46 @@ def updated(settings: Settings, values: Mapping[str, Any], prefix: str = "") -> 
     return dataclasses.replace(original, **changes) if changes else settings
 
 
-def with_values(settings: Settings, values: Mapping[str, Any]) -> Settings:
-    """A copy with `values`, by dotted key."""
-    for name, value in values.items():
+def with_values(settings: Settings, dotted: Mapping[str, Any]) -> Settings:
+    """Returns a copy with values that are named by their dotted keys."""
+    for name, value in dotted.items():
         for part in reversed(name.split(".")):
             value = {part: value}
         settings = updated(settings, value)
     return settings
 
 
-def to_json(settings: Any) -> dict[str, Any]:
-    """Nested values. A plugin becomes its name and its keys."""
+def to_json(settings: Any, origin: Origin = Origin(), prefix: str = "") -> dict[str, Any]:
+    """Returns nested values, without those that `origin` marks as unused.
+
+    A plugin becomes its name and its keys.
+    """
     if isinstance(settings, StoredPlugin):
         return {"name": settings.name, **settings.keys}
-    values = {}
+    found = {}
     for field in key_fields(settings):
         value, declared = getattr(settings, field.name), field.metadata.get("key", Key())
+        if origin.is_unused(name := prefix + field.name):
+            continue
         if _is_section(value, declared):
-            value = ({"name": value.name} if declared.takes_plugin else {}) | to_json(value)
-        values[field.name] = value
-    return values
+            own_name = {"name": value.name} if declared.takes_plugin else {}
+            value = own_name | to_json(value, origin, f"{name}.")
+        found[field.name] = value
+    return found
 
 
 def changed_keys(before: Any, now: Any) -> Iterator[tuple[str, Resume, str]]:
-    """Each key that differs, what a resume does about it, and the change in words."""
-    old = {name: value for name, _, value in declared_keys(before)}
+    """Yields each key that differs, what a resume does about it, and the change in words."""
+    old = values(before)
     for name, declared, value in declared_keys(now):
-        if old.get(name) != value:
+        if old.get(name) != value and not now.origin.is_unused(name):
             yield name, declared.resume, f"{name} ({old.get(name)!r}, now {value!r})"
 
 
-def say_chosen(asked: Any, found: Any, prefix: str = "") -> None:
+def say_chosen(asked: Any, found: Any) -> None:
     """Names the values that were worked out, as the user would set them."""
-    before = {name: value for name, _, value in declared_keys(asked, prefix)}
-    chosen = [f"{name}={x}" for name, _, x in declared_keys(found, prefix) if x != before[name]]
+    before = values(asked)
+    chosen = [f"{name}={value}" for name, value in values(found).items() if value != before[name]]
     if chosen:
         say(f"Chosen for this model and data: {', '.join(chosen)}.")
 

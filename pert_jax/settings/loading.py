@@ -80,13 +80,13 @@ def _leaves(config: ConfigDict, prefix: str = "") -> Iterator[tuple[str, bool]]:
             yield prefix + name, not isinstance(config, Recipe) or name not in config.shipped_keys
 
 
-def load(kind: type[Settings], config: Config, overrides: Overrides = ()) -> Settings:
+def load(kind: type[Settings], config: Config, overrides: Overrides | None = None) -> Settings:
     return load_any((kind,), config, overrides)
 
 
-def load_any(kinds: tuple[type, ...], config: Config, overrides: Overrides = ()) -> Any:
+def load_any(kinds: tuple[type, ...], config: Config, overrides: Overrides | None = None) -> Any:
     """Settings of one of `kinds`."""
-    return override(read_settings(kinds, config), overrides)
+    return override(read_settings(kinds, config), overrides or {})
 
 
 def plugins_in(*configs: Config | None) -> list[Any]:

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from pert_jax.errors import InputError
+from pert_jax.runtime.run_layout import PRETRAINING
 from pert_jax.settings.common import (
     ANNOUNCED,
     FREE,
@@ -20,6 +21,7 @@ from pert_jax.settings.common import (
 )
 from pert_jax.settings.finetuning import TaskPlan
 from pert_jax.settings.keys import key
+from pert_jax.settings.objectives import MacSettings, MlmSettings, PerlmMlmSettings, PerlmSettings
 
 PROBE_SOURCE = "probe:train"
 
@@ -73,84 +75,6 @@ class CorpusSettings(Encoded, TokenizerSettings):
 
 
 @dataclasses.dataclass(frozen=True)
-class SelectionSettings:
-    rate: float = key(0.15, "The selection rate: the share of tokens selected", low=0.01, high=1)
-    span_weights: tuple[float, ...] = key(
-        (0.4, 0.3, 0.2, 0.1), "The relative frequencies of spans of 1, 2, ... words"
-    )
-
-    @property
-    def problem(self) -> str | None:
-        if not sum(self.span_weights):
-            return "span_weights has no weight above 0. Give one for each span length."
-        return None
-
-
-@dataclasses.dataclass(frozen=True)
-class PerlmSettings(SelectionSettings):
-    keep: float = key(0.1, "The share of selected tokens that stay in place", high=0.99)
-    scope: str = key(
-        "example",
-        "The unit within which tokens are shuffled",
-        one_of=("example", "sentence", "span", "word"),
-    )
-    predict: str = key(
-        "position",
-        "What is predicted about a slot's original token",
-        one_of=("position", "token", "both"),
-    )
-    predict_at: str = key("selected", "The slots that are predicted", one_of=("selected", "all"))
-    candidates: str = key("all", "The tokens that can be pointed at", one_of=("all", "selected"))
-
-    @property
-    def problem(self) -> str | None:
-        if self.candidates == "selected" and self.predict_at == "all":
-            return (
-                "With perlm.predict_at=all, a token that is not selected must point at itself, "
-                "which perlm.candidates=selected forbids. Leave one of the two out."
-            )
-        return super().problem
-
-
-@dataclasses.dataclass(frozen=True)
-class MlmSettings(SelectionSettings):
-    selection: str = key("ngram", "The unit that is masked", one_of=("token", "word", "ngram"))
-
-
-@dataclasses.dataclass(frozen=True)
-class PerlmMlmSettings:
-    """The shuffling and the masking themselves follow `perlm` and `mlm`."""
-
-    pointer_weight: float = key(1.0, "In `perlm+mlm`, the weight of the pointer's loss")
-    mask_weight: float = key(1.0, "In `perlm+mlm`, the weight of the masked-token loss")
-
-    @property
-    def problem(self) -> str | None:
-        if not self.pointer_weight + self.mask_weight:
-            return "Both of perlm_mlm's weights are 0, so nothing would be learnt. Raise one."
-        return None
-
-
-@dataclasses.dataclass(frozen=True)
-class MacSettings:
-    """The selection follows `mlm`."""
-
-    synonyms: str = key("", "For `mac`, a file with a group of synonyms on each line", resume=FREE)
-    embeddings: str = key(
-        "",
-        "For `mac` without `mac.synonyms`, the model in whose embeddings near pieces are similar. "
-        "If empty, `init_from`",
-        resume=FREE,
-    )
-
-    @property
-    def problem(self) -> str | None:
-        if self.synonyms and self.embeddings:
-            return "Set mac.synonyms or mac.embeddings, not both."
-        return None
-
-
-@dataclasses.dataclass(frozen=True)
 class PretrainRecipe(Continued, Seeded):
     """What the pretraining runs of a study share."""
 
@@ -199,6 +123,7 @@ class ProbeSettings(TaskPlan):
 
 @dataclasses.dataclass(frozen=True)
 class PretrainSettings(PretrainRecipe):
+    kind = PRETRAINING
     objective: Any = key(
         "perlm",
         "`perlm`, `mlm`, `perlm+mlm`, `mac`, `distill`, or in a config file an `Objective` of "
@@ -222,6 +147,10 @@ class PretrainSettings(PretrainRecipe):
         False, "Evaluates at step 0 too, to show before and after", resume=FREE
     )
     probe: ProbeSettings = key(ProbeSettings(), "", resume=FREE)
+
+    @property
+    def has_probe(self) -> bool:
+        return bool(self.probe.data.train) or PROBE_SOURCE in dict(self.data.sources)
 
     @property
     def problem(self) -> str | None:

@@ -2,31 +2,26 @@
 
 from typing import Any
 
+from pert_jax import legacy
 from pert_jax.runtime import run_layout, storage
 from pert_jax.runtime.console import say
 from pert_jax.settings import keys, loading
 from pert_jax.settings.overrides import Overrides, override
-from pert_jax.settings.stored import FORMAT_VERSION, read_config, settings_in, upgraded
-from pert_jax.settings.study import StudySettings
 
-# Formats 1 to 3 do not name their config. These keys tell the shipped ones apart.
-_TELLING = ("task", "model.family", "model.layers", "model.hidden", "train.optimizer")
 _MOST_TOLD = 12
 
 
 def settings_for(
     kinds: tuple[type, ...], config: loading.Config, overrides: Overrides, folder: storage.Path
 ) -> Any:
-    """The settings of a run or a study in `folder`, new or not. It needs no JAX."""
+    """Returns the settings of the run or study in `folder`, whether it is new or has begun."""
     asked = loading.load_any(kinds, config, overrides)
-    record, stored = _stored(folder, is_study=isinstance(asked, StudySettings))
+    record, stored = _stored(folder, asked.kind)
     # Under another config, the run's own check names the difference.
-    if not stored or ("task" in stored) != hasattr(asked, "task"):
+    if not stored or record.get("recipe", asked.origin.recipe) != asked.origin.recipe:
         return asked
-    if record.get("recipe", asked.origin.recipe) != asked.origin.recipe:
-        return asked
-    before = {name: x for name, _, x in keys.declared_keys(keys.updated(type(asked)(), stored))}
-    given = asked.origin.own_keys | set(() if "recipe" in record else _TELLING)
+    before = keys.values(keys.updated(type(asked)(), stored))
+    given = asked.origin.own_keys | legacy.keys_that_name_the_recipe(record)
     now = {name: x for name, declared, x in keys.declared_keys(asked) if declared.is_kept}
     kept = {
         name: before[name]
@@ -34,8 +29,8 @@ def settings_for(
         if name not in given and before.get(name, now[name]) != now[name]
         if not _is_replaced(name, stored, now, before, given)
     }
-    if kept:
-        told = [f"{name}={value}" for name, value in kept.items()]
+    # A run does not store the keys that it does not read.
+    if told := [f"{name}={x}" for name, x in kept.items() if keys.holds(stored, name)]:
         more = f", and {len(told) - _MOST_TOLD} more" if told[_MOST_TOLD:] else ""
         say(f"{folder} keeps the values that it began with: {', '.join(told[:_MOST_TOLD])}{more}.")
     return override(keys.with_values(asked, kept), {})
@@ -52,23 +47,19 @@ def _is_replaced(
     return section == "probe" and any(now[each] != before[each] for each in probed)
 
 
-def _stored(folder: storage.Path, is_study: bool) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The record and the settings of what has begun in `folder`. Both are empty if nothing has."""
-    if is_study:
+def _stored(folder: storage.Path, kind: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the record and the settings of what has begun in `folder`, if it is of this kind."""
+    if kind == run_layout.STUDY:
         if not (folder / run_layout.STUDY_FILE).exists():
             return {}, {}
-        study = storage.read_versioned(folder / run_layout.STUDY_FILE, FORMAT_VERSION)
-        return study, upgraded(study["settings"])
+        study = storage.read_versioned(folder / run_layout.STUDY_FILE, run_layout.FORMAT_VERSION)
+        return study, legacy.settings(study["settings"])
     for home in (folder, *run_layout.rate_folders(folder)):
         for run in (home, *run_layout.seed_folders(home)):
-            if (config := read_config(run)) and _has_checkpoint(run):
-                settings = settings_in(config)
+            config = run_layout.read_config(run)
+            if config.get("kind") == kind and run_layout.has_started(run):
+                settings = run_layout.settings_in(config)
                 if run != home:  # The first seed's run may be gone.
                     settings["seed"] = min(map(run_layout.seed_of, run_layout.seed_folders(home)))
                 return config, settings
     return {}, {}
-
-
-def _has_checkpoint(run: storage.Path) -> bool:
-    homes = [run_layout.LATEST, *[run_layout.BEST] * (run / run_layout.RESULTS_FILE).exists()]
-    return any(x.name.isdecimal() for home in homes for x in storage.visible_entries(run / home))

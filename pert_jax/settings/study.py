@@ -4,15 +4,12 @@ import dataclasses
 from typing import Any
 
 from pert_jax.errors import InputError
+from pert_jax.runtime.run_layout import STUDY
 from pert_jax.settings.common import FREE, TrainSettings
 from pert_jax.settings.finetuning import FinetuneSettings, TaskData, TaskFiles, TaskPlan
 from pert_jax.settings.keys import check, key
-from pert_jax.settings.pretraining import (
-    CorpusSettings,
-    PerlmSettings,
-    PretrainRecipe,
-    PretrainSettings,
-)
+from pert_jax.settings.objectives import PerlmSettings
+from pert_jax.settings.pretraining import CorpusSettings, PretrainRecipe, PretrainSettings
 
 TASK_NAMES = ("classify", "ner", "qa", "word_order")
 SCRATCH, START, REFERENCE, PERLM = "scratch", "init_from", "reference", "perlm"
@@ -30,6 +27,7 @@ class StudyTask(TaskPlan):
 
 @dataclasses.dataclass(frozen=True)
 class StudySettings(PretrainRecipe):
+    kind = STUDY
     objectives: str = key(
         "perlm,mlm",
         "The objectives to pretrain. The tables compare the first with the others",
@@ -143,7 +141,7 @@ class StudySettings(PretrainRecipe):
     def problem(self) -> str | None:
         if not self.compared or {SCRATCH, START, REFERENCE} & set(self.compared):
             return "List the objectives to compare with scratch, as in objectives=perlm+mlm,mlm."
-        if "distill" in self.compared and getattr(self.own_objective, "name", "") != "distill":
+        if "distill" in self.compared:
             return "A study has no teacher. Train the student first, and name it as the reference."
         if not self.rate_factors:
             return "rate_factors is empty. Give '(1,)' to try only the config's learning rates."

@@ -8,18 +8,53 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pert_jax import legacy
+from pert_jax.errors import LearntNothing
+from pert_jax.training.hooks import Hook
+from pert_jax.training.run import Run
+
 Row = Mapping[str, float]
-WINDOW = 200  # The steps that are judged together. A shorter run cannot be judged.
+_WINDOW = 200  # The steps that are judged together. A shorter run cannot be judged.
 _WARMUPS, _GRACE_STEPS = 3, 500  # A model may stay at chance for this long, and still learn.
 _LOSS_MARGIN = 0.02
 _ACCURACY_MARGIN = 1.25  # A random pointer scores a little above chance half of the time.
 
 
+class StopAtChance(Hook):
+    """Saves and stops a run that has learnt nothing. It comes after the logging.
+
+    A resumed run is judged only by its own steps, since its learning rate may be new.
+    """
+
+    def __init__(self, run: Run, settings: Mapping[str, Any]) -> None:
+        self._settings, self._earliest = settings, min(run.step + _WINDOW, run.steps)
+
+    def is_due(self, run: Run) -> bool:
+        return bool(run.log.rows) and run.log.rows[-1]["step"] == run.step and not run.is_finished
+
+    def __call__(self, run: Run) -> None:
+        if error := self.error(run):
+            run.failure, run.is_stopping = run.failure or error, True
+
+    def error(self, run: Run) -> LearntNothing | None:
+        settings, rows = self._settings, run.log.rows
+        is_judged = settings["stop_at_chance"] and rows and rows[-1]["step"] >= self._earliest
+        if not (found := is_judged and finding(rows, settings, run.steps)):
+            return None
+        is_plain = settings["train"]["optimizer"] != "muon" and not settings["init_from"]
+        recipe = "the :fast variant of the config, " * is_plain
+        return LearntNothing(
+            f"{found} The run is saved. Check the text with `pert-jax show`. Then, in a new "
+            f"--workdir, try {recipe}another train.learning_rate or a longer run. To go on as it "
+            "is, add --config.stop_at_chance=False."
+        )
+
+
 def finding(rows: Sequence[Row], settings: Mapping[str, Any], steps: int) -> str:
-    """A sentence, if every head is at chance well past the warm-up of a run of `steps`."""
+    """Returns a sentence, if every head is at chance well past the warm-up of a run of `steps`."""
     step = int(rows[-1]["step"]) if rows else 0
     patience = _WARMUPS * settings["train"]["warmup"] * steps + _GRACE_STEPS
-    if step < max(min(patience, steps), WINDOW):
+    if step < max(min(patience, steps), _WINDOW):
         return ""
     every = [_clauses(_recent(rows), "training")]
     if not every[0] and not settings.get("init_from"):
@@ -31,15 +66,15 @@ def finding(rows: Sequence[Row], settings: Mapping[str, Any], steps: int) -> str
 
 
 def heads_at_chance(rows: Sequence[Row]) -> str:
-    """Of a run that `finding` lets pass, because it is too short or another head has learnt."""
+    """Names them, in a run that is too short for `finding` or in which another head has learnt."""
     found = list(filter(None, _clauses(_recent(rows), "training"))) if rows else []
     return f"After {rows[-1]['step']:,} steps, {' and '.join(found)}." if found else ""
 
 
 def _clauses(scores: Row, split: str, by_accuracy: bool = True) -> list[str]:
-    """One for each head that has a chance loss. It is empty if that head has learnt."""
+    """Returns a clause for each head that has a chance loss. It is empty if the head has learnt."""
     heads = [x.removesuffix("chance_loss") for x in scores if x.endswith("_chance_loss")]
-    if not heads and "pointer_loss" in scores:  # Formats 2 and 3 logged no chance for the masks.
+    if legacy.lacks_masked_chance(scores):
         return [""]
     clauses = []
     for head in heads or [""] * ("chance_loss" in scores):
@@ -69,11 +104,11 @@ def _without_a_chance_loss(rows: Sequence[Row]) -> list[str]:
 
 
 def _recent(rows: Sequence[Row]) -> dict[str, float]:
-    """The mean of each training score over the last `WINDOW` steps of this stage."""
+    """The mean of each training score over the last `_WINDOW` steps of this stage."""
     last = rows[-1]
     latest = itertools.takewhile(
         lambda row: (
-            row["step"] > last["step"] - WINDOW and row.get("seq_len") == last.get("seq_len")
+            row["step"] > last["step"] - _WINDOW and row.get("seq_len") == last.get("seq_len")
         ),
         reversed(rows),
     )

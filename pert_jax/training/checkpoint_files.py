@@ -17,11 +17,12 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
+from pert_jax import legacy
 from pert_jax.errors import InputError
 from pert_jax.runtime import folders, storage
+from pert_jax.runtime.run_layout import COMMIT_FILE, saved_steps
 
 CHECKSUMS_FILE = "checksums.json"
-_COMMIT_FILE = "commit_success.txt"  # Orbax's mark of a finished step, where there is no rename
 _NOTES, _HAS_CHECKSUMS = "notes", "has_checksums"
 _DATA_FILE_BYTES = 256 << 20  # Several files upload at once.
 
@@ -39,14 +40,6 @@ class Checkpoint:
     trees: dict[str, Any]  # Of NumPy arrays: "params", and maybe "optimizer"
 
 
-def saved_steps(folder: storage.Path) -> list[int]:
-    """Safe beside a running job: it changes nothing."""
-    steps = [each for each in storage.visible_entries(folder) if each.name.isdecimal()]
-    if storage.is_remote(folder):
-        steps = [each for each in steps if (each / _COMMIT_FILE).exists()]
-    return sorted(int(each.name) for each in steps)
-
-
 def write(folder: storage.Path, checkpoint: Checkpoint) -> None:
     """The step appears only once it has been read back whole."""
     target, is_remote = folder / str(checkpoint.step), storage.is_remote(folder)
@@ -55,12 +48,12 @@ def write(folder: storage.Path, checkpoint: Checkpoint) -> None:
             _write_items(plain / "step", checkpoint)
             _check_items(plain / "step", checkpoint)
         draft = home / "step"
-        (draft / _COMMIT_FILE).unlink(missing_ok=True)
+        (draft / COMMIT_FILE).unlink(missing_ok=True)
         checksums = {name: _checksum(draft / name) for name in folders.file_names(draft)}
         storage.write_json(draft / CHECKSUMS_FILE, checksums)
         if is_remote:
-            storage.write_text(draft / _COMMIT_FILE, "")
-            folders.copy_to_bucket(draft, target, last=_COMMIT_FILE)
+            storage.write_text(draft / COMMIT_FILE, "")
+            folders.copy_to_bucket(draft, target, last=COMMIT_FILE)
         else:
             folders.move_durably(draft, target)
 
@@ -69,7 +62,7 @@ def read(folder: storage.Path, step: int, layouts: Mapping[str, Any]) -> Checkpo
     """`layouts` has the trees to read. Where one is None, the tree comes as nested dicts."""
     source, parts = folder / str(step), (*layouts, _NOTES)
     with folders.on_disk(source, (*parts, CHECKSUMS_FILE)) as local:
-        if is_checked := (local / CHECKSUMS_FILE).exists():  # Format 1 has no checksums.
+        if is_checked := (local / CHECKSUMS_FILE).exists():
             _verify(local, parts, source)
         with reading(source):
             notes = json.loads((local / _NOTES / "metadata").read_bytes())
@@ -83,7 +76,7 @@ def remove(folder: storage.Path, step: int) -> None:
     """A removal that is cut short leaves nothing that passes for a checkpoint."""
     source = folder / str(step)
     if storage.is_remote(folder):
-        (source / _COMMIT_FILE).unlink()
+        (source / COMMIT_FILE).unlink()
         source.rmtree()
     else:
         with folders.scratch(folder) as home:
@@ -113,14 +106,8 @@ def set_aside(folder: storage.Path, step: int) -> storage.Path:
 
 def read_tree(folder: storage.Path, layout: Any = None) -> Any:
     """NumPy arrays, from a local folder with a plain name."""
-    if (folder / "ocdbt.process_0").exists() and not (folder / "manifest.ocdbt").exists():
-        # Format 1 under a path with square brackets: Orbax never merged the hosts' parts.
-        with folders.scratch() as merged:
-            for entry in folder.iterdir():
-                os.symlink(entry, merged / entry.name)
-            _tree_handler().finalize(merged)
-            return _restore(merged, layout)
-    return _restore(folder, layout)
+    with legacy.merged_checkpoint(folder, _tree_handler().finalize) as whole:
+        return _restore(whole, layout)
 
 
 @contextlib.contextmanager
@@ -151,7 +138,9 @@ def _tree_handler() -> ocp.PyTreeCheckpointHandler:
 def _restore(folder: storage.Path, layout: Any) -> Any:
     handler, as_numpy = _tree_handler(), ocp.RestoreArgs(restore_type=np.ndarray)
     leaves = handler.metadata(folder).tree if layout is None else layout
-    wanted = ocp.args.PyTreeRestore(layout, jax.tree.map(lambda _: as_numpy, leaves))
+    # A checkpoint may also hold an optimiser's state for weights that are frozen.
+    arguments = jax.tree.map(lambda _: as_numpy, leaves)
+    wanted = ocp.args.PyTreeRestore(layout, arguments, partial_restore=layout is not None)
     return handler.restore(folder, args=wanted)
 
 

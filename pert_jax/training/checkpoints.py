@@ -14,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from pert_jax.errors import InputError, Interrupted, PertError
+from pert_jax.errors import Collapsed, InputError, Interrupted, PertError
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import say
+from pert_jax.runtime.run_layout import saved_steps
 from pert_jax.training import checkpoint_files as files
 from pert_jax.training import hosts
-from pert_jax.training.checkpoint_files import Checkpoint, saved_steps
-from pert_jax.training.collapse import Collapsed
+from pert_jax.training.checkpoint_files import Checkpoint
 
 _GATHERED_BYTES = 256 << 20
 

@@ -1,24 +1,14 @@
 """Tells a lasting rise of the training loss from noise. Every host sees the same losses."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from pert_jax.errors import Diverged
+from pert_jax.errors import Collapsed
 
 _FEWEST_USUAL, _MOST_USUAL = 30, 2000  # Steps that the usual loss is taken from
 _LEAST_RISE = 0.2
 _LAST_PATIENCE = 5  # At the end of a stage, there is no time to wait and see.
-
-
-class Collapsed(Diverged):
-    def __init__(self, step: int, finding: str) -> None:
-        self.step, self.finding = step, finding
-        super().__init__(
-            f"Training has diverged: {finding}. Earlier checkpoints are kept. Lower "
-            "train.learning_rate and run again."
-        )
 
 
 @dataclasses.dataclass
@@ -63,21 +53,3 @@ class LossWatch:
         # A model that has learnt little cannot lose a quarter, even by falling back to chance.
         setback = min(usual / 4, (self.first - usual) / 3)
         return usual + max(_LEAST_RISE, 2 * deviation, setback)
-
-    @classmethod
-    def from_metrics(cls, rows: Iterable[Mapping[str, float]], seq_len: int) -> "LossWatch":
-        """For a checkpoint of format 1, which has no record of its own."""
-        watch = cls()
-        for step, _, loss in logged_losses(rows):
-            watch.add(step, seq_len, loss, patience=0, is_end=False)
-        return watch
-
-
-def logged_losses(rows: Iterable[Mapping[str, float]]) -> Iterator[tuple[int, int, float]]:
-    """Each step of metrics.jsonl with its length, if it has stages, and its line's mean loss."""
-    done = 0
-    for row in rows:
-        if "train/loss" in row:
-            for step in range(done + 1, int(row["step"]) + 1):
-                yield step, int(row.get("seq_len", 0)), row["train/loss"]
-            done = int(row["step"])

@@ -11,22 +11,32 @@ import zlib
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import Mesh
 
 from pert_jax.errors import InputError, Interrupted, PertError
 from pert_jax.runtime import console, host_log, locks, machine, storage
+from pert_jax.settings.keys import to_json
 from pert_jax.training import cluster
+from pert_jax.training.mesh import make_mesh
 
 Result = TypeVar("Result")
 COMPILE_CACHE_FOLDER = "compiled"  # In the run folder of a job with several hosts
 _INSTALLS = {"tpu": "pip install 'jax[tpu]'", "gpu": "pip install 'jax[cuda13]'"}
 _LEADER = 0  # By `jax.process_index()`. On a pod, that need not be JAX's coordinator.
 _WORKING, _MESSAGE_BYTES = -1, 2000
+
+
+def start_job(settings: Any) -> Mesh:
+    """Starts JAX for a run, checks that every host has the same settings, and returns the mesh."""
+    start(settings.train.platform)
+    require_same(to_json(settings), "the config")
+    return make_mesh()
 
 
 def start(platform: str) -> None:

@@ -1,38 +1,50 @@
-"""Runs fixed weights on this host's devices."""
+"""Runs a model forward, without training it."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from pert_jax.model.initialisation import initial_params
-from pert_jax.model.model import Batch, Model, ModelDef, Params
+from pert_jax.model.model import Batch, Model, ModelDef, Params, Teacher
 from pert_jax.training import hosts
-from pert_jax.training.criterion import with_frozen
 from pert_jax.training.mesh import in_use, make_mesh, replicated, shard_batch
 
 
+def jit(
+    model: ModelDef, function: Callable[[Model, Batch], Any], mesh: Mesh
+) -> Callable[[Params, Batch, Teacher | None], Any]:
+    """Compiles `function` for a sharded batch. Every host gets the whole result."""
+
+    def apply(params: Params, batch: Batch, teacher: Teacher | None) -> Any:
+        # Without this, the compiler may shard the activations to suit FSDP's weights.
+        params = jax.lax.with_sharding_constraint(params, replicated(mesh))
+        with in_use(mesh):
+            return function(model.bind(params, teacher), batch)
+
+    return jax.jit(apply, out_shardings=replicated(mesh))
+
+
 class Runner:
-    """`function` of a model and a batch. A published model may lack the pooler: it starts anew."""
+    """Runs `function` with a saved model's weights, on this host's devices.
+
+    A published model may lack the pooler, which then starts anew.
+    """
 
     def __init__(
         self,
         model: ModelDef,
         params: Params,
         function: Callable[[Model, Batch], Any],
-        frozen: Params | None = None,
+        teacher: Teacher | None = None,
     ) -> None:
         hosts.warn_of_idle_gpu()
         self.mesh, self.max_positions = make_mesh(jax.local_devices()), model.config.max_positions
-        self._params = jax.device_put(initial_params(model, 0, params), replicated(self.mesh))
-        self._frozen = jax.device_put(frozen or {}, replicated(self.mesh))
-
-        def apply(params: Params, batch: Batch, frozen: Params) -> Any:
-            with in_use(self.mesh):
-                return function(model.bind(params), with_frozen(batch, frozen))
-
-        self._apply = jax.jit(apply)
+        weights = initial_params(model, 0, params), teacher
+        self._params, self._teacher = jax.device_put(weights, replicated(self.mesh))
+        self._apply = jit(model, function, self.mesh)
 
     def __call__(self, batch: Batch) -> Any:
         """Each device takes some of the sequences. Rows of zeros pad them, and the result too."""
@@ -44,4 +56,4 @@ class Runner:
             batch = shard_batch(padded, self.mesh)
         # Accelerators would otherwise round float32 matmuls to bfloat16.
         with jax.default_matmul_precision("highest"):
-            return jax.device_get(self._apply(self._params, batch, self._frozen))
+            return jax.device_get(self._apply(self._params, batch, self._teacher))

@@ -1,185 +1,167 @@
-"""The one training loop. It takes steps; everything else is done by hooks."""
+"""The one training loop. It takes steps, and hooks do everything else."""
 
 import contextlib
-import dataclasses
 import signal
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent import futures
-from typing import Any
 
 import jax
 import numpy as np
 
-from pert_jax.errors import Interrupted
-from pert_jax.model.model import Batch, Params
+from pert_jax.errors import Collapsed, Interrupted
+from pert_jax.model.model import Batch
+from pert_jax.runtime import process
 from pert_jax.runtime.console import Progress, duration, say, waiting
 from pert_jax.training import hosts, metrics
-from pert_jax.training.collapse import Collapsed
-from pert_jax.training.hooks import Hook, LoopState
+from pert_jax.training.hooks import Hook
 from pert_jax.training.mesh import shard_batch
-from pert_jax.training.speed import Speedometer
-from pert_jax.training.step import HostBatch, Outcome, State, Trainer
+from pert_jax.training.run import Run
+from pert_jax.training.step import HostBatch, StepOutput
 
-_MOST_SKIPPED_IN_A_ROW = 10
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """What the loop trains on."""
-
-    initial_params: Callable[[], Params]
-    # From the given step on. A job with a collapse guard also takes the batches to skip.
-    batches: Callable[..., Generator[HostBatch, None, None]]
-    # Each stage's abstract batch, by its last step. With one stage, it may be left out.
-    stages: Mapping[int, Batch] = dataclasses.field(default_factory=dict)
+_MOST_NON_FINITE_IN_A_ROW = 10
 
 
-@dataclasses.dataclass(frozen=True)
-class Resumed:
-    step: int
-    state: State
-    sums: metrics.Sums  # Of the steps since the last logged one
+def train(run: Run, hooks: Sequence[Hook]) -> None:
+    """Trains from `run.step` to the last step. Raises `Interrupted` if it must stop before that."""
+    if run.is_finished:
+        return
+    with _stopping_on_signals(run.stop_requested):
+        while True:
+            try:
+                with _started(run, hooks):
+                    _take_steps(run, hooks)
+                break
+            except Collapsed as collapse:
+                if not any(hook.roll_back(run, collapse) for hook in hooks):
+                    raise
+    _raise_if_stopped(run)
 
 
-def train(
-    trainer: Trainer,
-    job: Job,
-    hooks: Sequence[Hook],
-    resumed: Resumed | None = None,
-    stop_requested: threading.Event | None = None,
-) -> State:
-    """Trains to the last step. Hooks that are due at one step run in their order."""
-    first = resumed or Resumed(0, trainer.initial_state(job.initial_params()), {})
-    speed = Speedometer(trainer.flops, trainer.mesh)
-    loop = LoopState(first.step, trainer.steps, tuple(job.stages), first.state, first.sums, speed)
-    loop.stop_requested = stop_requested or loop.stop_requested
-    with stop_on_signals(loop.stop_requested):
-        try:
-            _Loop(trainer, job, hooks, loop).run()
-        except Exception as error:
-            if isinstance(error, Collapsed):  # The hosts go back together.
-                loop.finish_step()
-            with contextlib.suppress(Exception):  # The first error is the one to report.
-                _close(hooks)
-            raise
-        _close(hooks)
-    saved = f"Saved step {loop.saved_step:,}" if loop.saved_step else "Nothing was saved"
-
-    def raise_failure() -> None:
-        if loop.failure:
-            loop.failure.add_note(f"Training stopped because this hook failed. {saved}.")
-            raise loop.failure
-
-    hosts.run_on_all_hosts(raise_failure)
-    # A request during the last step must still stop the next seed, or a study's next run.
-    is_late_request = loop.stop_requested.is_set() and jax.process_count() == 1
-    if not loop.is_last or is_late_request:
-        raise Interrupted(f"Interrupted. {saved}: run the same command to continue.")
-    return loop.state
+def _take_steps(run: Run, hooks: Sequence[Hook]) -> None:
+    running: list[tuple[int, StepOutput]] = []  # Steps that are started, and not yet read
+    with (
+        contextlib.closing(run.batches(run.step, run.skipped_batches)) as batches,
+        Progress("train", "steps", run.steps, run.step) as progress,
+    ):
+        while not run.is_finished and not run.is_stopping:
+            output = _start_step(run, next(batches))
+            running.append((run.step, output))
+            # Reading a step's output waits for it. So that the devices stay busy, the newest step
+            # is left running, unless a hook is about to need it.
+            must_wait = run.is_finished or any(hook.is_due(run) for hook in hooks)
+            while len(running) > (0 if must_wait else 1):
+                _read_step(run, hooks, *running.pop(0))
+                progress.update(run.step - len(running), _status(run))
+            for hook in hooks:
+                if hook.is_due(run):
+                    hook(run)
 
 
-class _Loop:
-    def __init__(self, trainer: Trainer, job: Job, hooks: Sequence[Hook], loop: LoopState) -> None:
-        self.trainer, self.job, self.hooks, self.loop = trainer, job, hooks, loop
-        self.compiled: Any = None  # The step for batches of `shape`
-        self.shape: tuple[int, ...] = ()
-        self.recent_loss: float | None = None
-
-    def run(self) -> None:
-        loop, unread = self.loop, []
-        # A stage that does not fit must fail now, and not days into the run.
-        if loop.step == 0 and self.job.stages:
-            self._wait_for(*self.job.stages.values())
-        for hook in self.hooks:
-            hook.start(loop)
-        with (
-            contextlib.closing(self.job.batches(loop.step)) as batches,
-            Progress("train", "steps", loop.steps, loop.step) as progress,
-        ):
-            while not loop.is_last and not loop.is_stopping:
-                outcome = self._dispatch(next(batches))
-                unread.append((loop.step, outcome))
-                # Reading a step only once the next is dispatched keeps the devices busy.
-                while len(unread) > (0 if loop.is_last or any(self._due_hooks()) else 1):
-                    self._read(*unread.pop(0))
-                    progress.update(loop.step - len(unread), self._status())
-                for hook in self._due_hooks():
-                    hook(loop)
-
-    def _due_hooks(self) -> Iterator[Hook]:
-        """Each is asked in its turn, since an earlier one may have ended the run."""
-        return (hook for hook in self.hooks if hook.is_due(self.loop))
-
-    def _dispatch(self, own: HostBatch) -> Outcome:
-        loop = self.loop
-        # The request travels with the batch, so every host learns of it at the same step.
-        stop = np.full(len(own["input_ids"]), loop.stop_requested.is_set())
-        batch = shard_batch({**own, "stop": stop}, self.trainer.mesh)
-        if batch["input_ids"].shape != self.shape:
-            self.shape, self.recent_loss = batch["input_ids"].shape, None
-            loop.seq_len = self.shape[1]
-            self.compiled = self._wait_for(batch)
-            if len(self.job.stages) > 1:
-                say(f"From step {loop.step + 1:,}, sequences have {loop.seq_len} tokens.")
-            loop.speed.start(*self.shape)
-        loop.step += 1
-        loop.state, outcome = self.compiled(loop.state, batch, self.trainer.frozen)
-        return outcome
-
-    def _wait_for(self, *batches: Batch) -> Any:
-        """The last one's compiled step."""
-        started, compiling = time.monotonic(), list(map(self.trainer.compile, batches))
-        if not all(each.done() for each in compiling):
-            with waiting("Compiling"):
-                futures.wait(compiling)
-            say(f"Compiled, after a wait of {duration(time.monotonic() - started)}.")
-        return [each.result() for each in compiling][-1]
-
-    def _read(self, step: int, outcome: Outcome) -> None:
-        loop, outcome = self.loop, jax.device_get(outcome)
-        loop.is_stopping |= bool(outcome.stop)
-        loop.speed.count(int(outcome.tokens))
-        loop.skipped_in_a_row = 0 if outcome.is_finite else loop.skipped_in_a_row + 1
-        loss = None
-        if outcome.is_finite:
-            metrics.add_totals(
-                loop.sums, outcome.totals | {"gradient_norm": (outcome.gradient_norm, 1)}
-            )
-            loss_sum, weight = outcome.totals["loss"]
-            if weight:
-                loss = float(loss_sum / weight)
-                self.recent_loss = 0.9 * (self.recent_loss or loss) + 0.1 * loss
-        else:
-            say(f"Step {step:,} has a non-finite loss or gradient, so its update was skipped.")
-        for hook in self.hooks:
-            hook.observe(loop, step, loss)
-        # One bad batch at the very end is not worth losing the run for.
-        if loop.skipped_in_a_row >= (2 if step == loop.steps else _MOST_SKIPPED_IN_A_ROW):
-            raise Collapsed(
-                step, f"{loop.skipped_in_a_row} steps in a row were not finite, up to step {step:,}"
-            )
-
-    def _status(self) -> str:
-        speed = self.loop.speed.last_lap or self.loop.speed.so_far()
-        parts = [f"{speed['tokens_per_second']:,.0f} tokens/s"]
-        if self.recent_loss is not None:
-            parts.insert(0, f"loss {self.recent_loss:.3f}")
-        if "mfu" in speed:
-            parts.append(f"MFU {speed['mfu']:.1%}")
-        return ", ".join(parts)
+def _start_step(run: Run, own_rows: HostBatch) -> StepOutput:
+    # A request to stop travels with the batch, so every host learns of it at the same step.
+    stop = np.full(len(own_rows["input_ids"]), run.stop_requested.is_set())
+    batch = shard_batch({**own_rows, "stop": stop}, run.trainer.mesh)
+    if batch["input_ids"].shape != run.batch_shape:
+        run.batch_shape, run.smoothed_loss = batch["input_ids"].shape, None
+        _wait_for_compiler(run, batch)
+        if len(run.stages) > 1:
+            say(f"From step {run.step + 1:,}, sequences have {run.batch_shape[1]} tokens.")
+        run.speed.start(*run.batch_shape)
+    run.step += 1
+    run.state, output = run.trainer.step(run.state, batch)
+    return output
 
 
-def _close(hooks: Sequence[Hook]) -> None:
-    """All of them, even if one fails."""
-    with contextlib.ExitStack() as stack:
-        for hook in reversed(hooks):
-            stack.callback(hook.close)
+def _read_step(run: Run, hooks: Sequence[Hook], step: int, output: StepOutput) -> None:
+    output, loss = jax.device_get(output), None
+    run.is_stopping |= bool(output.stop)
+    run.speed.count(int(output.tokens))
+    run.non_finite_in_a_row = 0 if output.is_finite else run.non_finite_in_a_row + 1
+    if output.is_finite:
+        metrics.add_totals(run.sums, output.totals | {"gradient_norm": (output.gradient_norm, 1)})
+        loss_sum, targets = output.totals["loss"]
+        loss = float(loss_sum / targets) if targets else None
+    else:
+        say(f"Step {step:,} has a non-finite loss or gradient, so its update was skipped.")
+    if loss is not None:
+        run.smoothed_loss = 0.9 * (run.smoothed_loss or loss) + 0.1 * loss
+    for hook in hooks:
+        hook.observe(run, step, loss)
+
+    minutes = run.trainer.settings.max_minutes
+    is_late = 0 < minutes <= process.minutes_running()
+    if is_late and not run.stop_requested.is_set() and not run.is_finished:
+        say(f"The time limit, train.max_minutes={minutes:g}, has passed.")
+        run.stop_requested.set()
+    # One bad batch at the very end is not worth losing the run for.
+    if (count := run.non_finite_in_a_row) >= (
+        2 if step == run.steps else _MOST_NON_FINITE_IN_A_ROW
+    ):
+        raise Collapsed(step, f"{count} steps in a row were not finite, up to step {step:,}")
 
 
 @contextlib.contextmanager
-def stop_on_signals(requested: threading.Event) -> Iterator[None]:
+def _started(run: Run, hooks: Sequence[Hook]) -> Iterator[None]:
+    """Makes the first state if there is none, starts the hooks, and closes them at the end."""
+    run.batch_shape, run.scores, run.non_finite_in_a_row, run.is_stopping = (), {}, 0, False
+    if run.step == 0:
+        run.state = run.trainer.initial_state(run.initial_params())
+    closing = contextlib.ExitStack()
+    for hook in reversed(hooks):
+        closing.callback(hook.close)
+    try:
+        if run.step == 0:  # A stage that does not fit must fail now, and not days into the run.
+            _wait_for_compiler(run, *run.stages.values())
+        for hook in hooks:
+            hook.start(run)
+        yield
+    except Exception as error:
+        if isinstance(error, Collapsed):  # The hosts go back together.
+            run.wait_for_step()
+        with contextlib.suppress(Exception):  # The first error is the one to report.
+            closing.close()
+        raise
+    closing.close()
+
+
+def _raise_if_stopped(run: Run) -> None:
+    saved = f"Saved step {run.saved_step:,}" if run.saved_step else "Nothing was saved"
+
+    def raise_failure() -> None:
+        if run.failure:
+            run.failure.add_note(f"{saved}.")
+            raise run.failure
+
+    hosts.run_on_all_hosts(raise_failure)
+    # A request during the last step must still stop the next seed, or a study's next run.
+    is_late_request = run.stop_requested.is_set() and jax.process_count() == 1
+    if not run.is_finished or is_late_request:
+        raise Interrupted(f"Interrupted. {saved}: run the same command to continue.")
+
+
+def _wait_for_compiler(run: Run, *batches: Batch) -> None:
+    started, compiling = time.monotonic(), list(map(run.trainer.compile, batches))
+    if not all(each.done() for each in compiling):
+        with waiting("Compiling"):
+            futures.wait(compiling)
+        say(f"Compiled, after a wait of {duration(time.monotonic() - started)}.")
+    for each in compiling:
+        each.result()  # It raises the compiler's error, if there was one.
+
+
+def _status(run: Run) -> str:
+    speed = run.speed.last_lap or run.speed.so_far()
+    parts = [f"loss {run.smoothed_loss:.3f}"] if run.smoothed_loss is not None else []
+    parts.append(f"{speed['tokens_per_second']:,.0f} tokens/s")
+    if "mfu" in speed:
+        parts.append(f"MFU {speed['mfu']:.1%}")
+    return ", ".join(parts)
+
+
+@contextlib.contextmanager
+def _stopping_on_signals(requested: threading.Event) -> Iterator[None]:
     """Turns Ctrl-C and SIGTERM into a flag, so that the loop can save first."""
     is_main = threading.current_thread() is threading.main_thread()
     # A handler that was not set from Python cannot be put back, so it is left alone.

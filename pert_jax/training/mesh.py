@@ -76,6 +76,15 @@ def weight_sharding(mesh: Mesh, shape: tuple[int, ...], fsdp: bool) -> NamedShar
     return NamedSharding(mesh, PartitionSpec(*[None] * largest, AXIS))
 
 
+def abstract(weights: Any, mesh: AnyMesh, fsdp: bool = False) -> Any:
+    """Returns each array's shape and type, with the sharding that it has on the mesh."""
+
+    def placed(x: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=weight_sharding(mesh, x.shape, fsdp))
+
+    return jax.tree.map(placed, weights)
+
+
 def gather(part: jax.Array, spec: PartitionSpec) -> jax.Array:
     """Inside `shard_map`: the whole of a weight that is stored as `spec` says."""
     return jax.lax.all_gather(part, AXIS, axis=len(spec) - 1, tiled=True) if spec else part

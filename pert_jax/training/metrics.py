@@ -19,7 +19,8 @@ from pert_jax.runtime.growing_file import GrowingFile
 METRICS_FILE = "metrics.jsonl"
 TENSORBOARD_FOLDER = "tensorboard"
 Row = dict[str, Any]
-Sums = dict[str, list[float]]  # Each score's running sum and weight
+Scores = dict[str, float]
+Sums = dict[str, list[float]]  # Each score's running sum and count
 
 
 def add_totals(sums: Sums, totals: Mapping[str, Iterable[Any]]) -> None:
@@ -30,6 +31,14 @@ def add_totals(sums: Sums, totals: Mapping[str, Iterable[Any]]) -> None:
 
 def means(sums: Sums) -> dict[str, float]:
     return {name: value / weight for name, (value, weight) in sums.items() if weight}
+
+
+def mean_scores(totals: Iterable[Mapping[str, Iterable[Any]]]) -> Scores:
+    """Takes the totals of several batches."""
+    sums: Sums = {}
+    for each in totals:
+        add_totals(sums, each)
+    return means(sums)
 
 
 def read_metrics(folder: storage.Path) -> list[Row]:
@@ -58,30 +67,28 @@ def _note_damage(file: str, first: int, count: int) -> None:
 
 
 class MetricsLog:
-    """Every host keeps the rows. The one that calls `open` also writes them."""
+    """Every host keeps the rows. The one that calls `open` also writes them into a folder."""
 
-    def __init__(self, folder: storage.Path) -> None:
-        self._folder, self.rows = folder, read_metrics(folder)
-        self._files: list[GrowingFile] = []
+    def __init__(self, rows: Iterable[Row] = ()) -> None:
+        self.rows, self._files = list(rows), list[GrowingFile]()
 
     def rewind(self, step: int) -> None:
-        """Later rows go, since those steps will run again."""
-        self._step, self.rows = step, [row for row in self.rows if step and row["step"] <= step]
+        """Drops the later rows, since those steps will run again."""
+        self.rows = [row for row in self.rows if step and row["step"] <= step]
 
-    def cut_off(self, step: int) -> None:
-        """Rewinds the stored rows too. TensorBoard keeps showing what came after."""
-        self.rewind(step)
-        GrowingFile(self._folder / METRICS_FILE, b"".join(map(_line, self.rows))).close()
+    def overwrite(self, folder: storage.Path) -> None:
+        """Stores the rows as they are now. TensorBoard keeps showing any that were dropped."""
+        GrowingFile(folder / METRICS_FILE, b"".join(map(_line, self.rows))).close()
 
-    def open(self) -> None:
+    def open(self, folder: storage.Path, step: int) -> None:
         name = f"events.out.tfevents.{int(time.time())}.{uuid.uuid4().hex[:8]}"
         # A START event makes TensorBoard forget what it has read from that step on.
         start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
         opening = _event(file_version="brain.Event:2")
-        opening += _event(step=self._step + 1, session_log=start)
+        opening += _event(step=step + 1, session_log=start)
         self._files = [
-            GrowingFile(self._folder / METRICS_FILE, b"".join(map(_line, self.rows))),
-            GrowingFile(self._folder / TENSORBOARD_FOLDER / name, opening),
+            GrowingFile(folder / METRICS_FILE, b"".join(map(_line, self.rows))),
+            GrowingFile(folder / TENSORBOARD_FOLDER / name, opening),
         ]
 
     def write(self, step: int, values: Mapping[str, float]) -> None:

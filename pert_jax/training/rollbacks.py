@@ -1,16 +1,15 @@
 """After a collapse: which checkpoint to go back to, and the record of the batches skipped."""
 
 import dataclasses
-from typing import Any
 
-from pert_jax.errors import Diverged, InputError
+from pert_jax.errors import Collapsed, Diverged, InputError
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import say
 from pert_jax.training import hosts
 from pert_jax.training.checkpoint_files import Checkpoint
-from pert_jax.training.checkpoints import Checkpoints
-from pert_jax.training.collapse import Collapsed, LossWatch
-from pert_jax.training.hooks import Hook, LoopState
+from pert_jax.training.hooks import Hook
+from pert_jax.training.recording import Checkpointing
+from pert_jax.training.run import Run
 
 ROLLBACKS_FILE = "rollbacks.json"
 
@@ -44,24 +43,35 @@ def summary(rollbacks: list[Rollback]) -> str:
 
 
 class CollapseGuard(Hook):
-    """It watches every step's loss, and raises `Collapsed`. `go_back` then finds where to go on."""
+    """Watches every step's loss. After a collapse it goes back, and skips the batches since."""
 
-    def __init__(self, folder: storage.Path, patience: int, most_tries: int) -> None:
-        self._folder, self._patience, self._most_tries = folder, patience, most_tries
-        self.rollbacks = self._recorded = hosts.run_on_all_hosts(lambda: read_rollbacks(folder))
-        self.watch = LossWatch()
+    def __init__(self, run: Run, saver: Checkpointing, patience: int, most_tries: int) -> None:
+        """`saver` has already resumed the run."""
+        self._saver, self._folder = saver, saver.folder
+        self._patience, self._most_tries = patience, most_tries
+        self._recorded = hosts.run_on_all_hosts(lambda: read_rollbacks(self._folder))
+        # With no checkpoint, the record may be of other settings. A later rollback will recur.
+        self.rollbacks = [x for x in self._recorded if run.step and x.to_step <= run.step]
 
-    @property
-    def skipped_batches(self) -> int:
-        return sum(each.skipped_batches for each in self.rollbacks)
+    def start(self, run: Run) -> None:
+        run.skipped_batches = sum(each.skipped_batches for each in self.rollbacks)
 
-    def resume(self, step: int) -> None:
-        """With no checkpoint, the record may be of other settings. A later rollback will recur."""
-        self.rollbacks = [each for each in self.rollbacks if step and each.to_step <= step]
+    def observe(self, run: Run, step: int, loss: float | None) -> None:
+        if loss is not None and run.loss_watch:
+            run.loss_watch.add(step, run.batch_shape[1], loss, self._patience, step in run.stages)
 
-    def observe(self, loop: LoopState, step: int, loss: float | None) -> None:
-        if loss is not None:
-            self.watch.add(step, loop.seq_len, loss, self._patience, step in loop.stage_ends)
+    def roll_back(self, run: Run, collapse: Collapsed) -> bool:
+        assert run.loss_watch
+        try:
+            found = self._go_back(collapse, run.loss_watch.healthy_step)
+        except Diverged:
+            if (steps := self._saver.checkpoints.steps()) and hosts.is_leader():
+                run.log.rewind(steps[-1])
+                run.log.overwrite(self._folder)
+            raise
+        del run.state  # The devices may not have room for two.
+        self._saver.restore(found)
+        return True
 
     def record(self) -> None:
         if self.rollbacks != self._recorded:
@@ -69,17 +79,16 @@ class CollapseGuard(Hook):
             hosts.on_leader(lambda: storage.write_json(file, content) if content else file.unlink())
             self._recorded = self.rollbacks
 
-    def go_back(
-        self, collapse: Collapsed, checkpoints: Checkpoints, layouts: Any, period: int
-    ) -> Checkpoint | None:
-        """None means to start again, which costs no more than one `period` between checkpoints."""
-        healthy, steps = self.watch.healthy_step, checkpoints.steps()
+    def _go_back(self, collapse: Collapsed, healthy: int) -> Checkpoint | None:
+        """None means to start again, which is allowed only before the first checkpoint is due."""
+        checkpoints = self._saver.checkpoints
+        steps = checkpoints.steps()
         candidates = [step for step in steps if step <= healthy]
-        # No loss has vouched for the healthy step's own update, so its checkpoint gets one try.
+        # The last healthy step's own update may be the ruinous one, so its checkpoint gets one try.
         if candidates[1:] and any(each.to_step == healthy for each in self.rollbacks):
             candidates = [step for step in candidates if step < healthy]
-        found = checkpoints.newest_whole(candidates, layouts)
-        if not found and (candidates or healthy > period):
+        found = checkpoints.newest_whole(candidates, self._saver.layouts)
+        if not found and (candidates or healthy > self._saver.every):
             raise Diverged(
                 f"Training has diverged: {collapse.finding}. No whole checkpoint is from before "
                 "that. Restore one from a copy, or start again with a lower train.learning_rate."

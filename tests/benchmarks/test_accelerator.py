@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from toy_runs import Process, flags
+from toy_runs import Process, flags, overrides
 
 from benchmarks.accelerator import stored_batches
 from benchmarks.accelerator.__main__ import main
@@ -56,5 +56,7 @@ def test_the_pytorch_peer_takes_an_update_with_every_weight_that_the_loss_uses(n
     monkeypatch.setattr(
         "torch.nn.utils.clip_grad_norm_", lambda x, _: norms.extend(w.grad is not None for w in x)
     )
-    pytorch_step(load_settings(PretrainSettings, name, [*SMALL, *flags(train__batch_size=2)]), 50)()
+    pytorch_step(
+        load_settings(PretrainSettings, name, overrides([*SMALL, *flags(train__batch_size=2)])), 50
+    )()
     assert norms.count(False) == (4 if name == "base" else 0)  # The masked-token head's

@@ -19,7 +19,7 @@ from pert_jax import api
 from pert_jax.config import finetuning_config
 from pert_jax.errors import InputError
 from pert_jax.finetuning.embed import retrieval
-from pert_jax.finetuning.groups import Groups
+from pert_jax.finetuning.groups import GroupSampler
 
 RNG = random.Random(0)
 WORDS = sorted({word for words in CHOICES for word in words}) * 2
@@ -125,7 +125,7 @@ def test_four_microbatches_on_four_devices_give_one_whole_batchs_gradient(tmp_pa
 def test_no_text_is_twice_in_a_batch():
     rng = np.random.default_rng(0)
     ids = [np.array([n, rng.integers(40)]) for _ in range(100) for n in range(2)]
-    steps = Groups(pair_features(ids), 8, False).steps(rng.permutation(100))
+    steps = GroupSampler(pair_features(ids), False).steps(rng.permutation(100), 8)
     assert all(len({ids[n].tobytes() for n in step}) == len(step) for step in steps)
     used = np.concatenate(steps)
     assert len(steps) == 13 and len(set(used)) == len(used) > 190

@@ -15,7 +15,7 @@ from toy_runs import CHOICES, flags, metrics, run, sentence
 import pert_jax
 from pert_jax.errors import InputError
 from pert_jax.finetuning import batches, predicting
-from pert_jax.finetuning.task import Feature
+from pert_jax.finetuning.task import Feature, Sampler
 from pert_jax.runtime import spool
 from pert_jax.training.mesh import make_mesh
 
@@ -154,12 +154,16 @@ def test_any_number_of_examples_gets_its_own_predictions_in_order(finetuned):
 
 def test_an_epoch_holds_each_feature_once_packed_and_resumes_anywhere():
     features = [Feature(i, *[np.full(3 + i % 9 if i else 40, i + 1)] * 3) for i in range(100)]
-    stream = batches.training_batches(lambda _: features, 32, 0, make_mesh(), 40, 9, 0)
+    stream = batches.training_batches(
+        lambda _: features, Sampler(len(features)), 32, 0, make_mesh(), 40, 9, 0
+    )
     steps = [next(stream)["input_ids"] for _ in range(9)]
     assert len({step.shape for step in steps}) == 1 and steps[0].size < 32 * 40 / 4
     for epoch in (steps[:4], steps[4:8]):
         assert np.bincount(np.ravel(epoch))[1:].tolist() == [len(f.input_ids) for f in features]
-    resumed = batches.training_batches(lambda _: features, 32, 0, make_mesh(), 40, 9, 6)
+    resumed = batches.training_batches(
+        lambda _: features, Sampler(len(features)), 32, 0, make_mesh(), 40, 9, 6
+    )
     assert all(np.array_equal(next(resumed)["input_ids"], step) for step in steps[6:])
 
 
@@ -240,7 +244,9 @@ def test_a_whole_run_has_one_shape_and_new_features_at_most_one_more():
         return [Feature(i, *[np.full(length, 1)] * 3) for i, length in enumerate(lengths)]
 
     def shapes(features_of):
-        stream = batches.training_batches(features_of, 16, 0, make_mesh(), 64, 200, 0)
+        stream = batches.training_batches(
+            features_of, Sampler(len(features_of(0))), 16, 0, make_mesh(), 64, 200, 0
+        )
         return {next(stream)["input_ids"].shape for _ in range(200)}
 
     assert (len(shapes(lambda _: features(0))), len(shapes(features))) == (1, 2)

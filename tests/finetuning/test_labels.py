@@ -25,7 +25,7 @@ from pert_jax.finetuning import holdout
 from pert_jax.finetuning.classify.files import Text
 from pert_jax.finetuning.task import read_examples
 from pert_jax.finetuning.tasks import TASKS
-from pert_jax.saved.opening import open_model
+from pert_jax.formats.opening import open_model
 from pert_jax.settings.finetuning import TaskOptions
 
 
@@ -138,10 +138,10 @@ def test_unnamed_tags_take_the_names_that_the_message_asks_for(tmp_path):
 @pytest.mark.parametrize("task", ["classify", "multilabel"])
 def test_a_run_lists_only_the_likeliest_of_very_many_labels(task):
     names, logits = tuple(f"c{n}" for n in range(5000)), [np.linspace(-9, 0.001, 5000)[None]]
-    bound = task_for(task, [], labels=names, n_best=3)
+    bound = task_for(task, [], labels=names)
     (whole,) = bound.decode([Text("a")], [], logits)
-    bound.is_in_a_run = True
-    likeliest = {name: whole["scores"][name] for name in names[-3:]}
+    bound = bound.with_facts(is_run=True)
+    likeliest = {name: whole["scores"][name] for name in names[-20:]}
     assert bound.decode([Text("a")], [], logits) == [whole | {"scores": likeliest}]
     assert len(whole["scores"]) == 5000
 
@@ -158,7 +158,9 @@ def test_the_hold_out_has_its_share_of_each_class():
 
 def test_any_number_beats_nan():
     for score in (api.MainScore("x"), api.MainScore("x", False)):
-        assert score.merit({"x": math.nan}) < min(score.merit({"x": y}) for y in (-1e9, 1e9))
+        assert score.signed_score({"x": math.nan}) < min(
+            score.signed_score({"x": y}) for y in (-1e9, 1e9)
+        )
 
 
 @pytest.mark.parametrize("task", ["classify", "multilabel"])

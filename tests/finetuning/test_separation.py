@@ -10,11 +10,11 @@ import pert_jax
 from pert_jax.errors import InputError
 from pert_jax.finetuning.splits import Splits
 from pert_jax.finetuning.tasks import TASKS
-from pert_jax.pretraining.task_text import with_task_text
 from pert_jax.runtime import storage
 from pert_jax.settings.finetuning import TaskFiles
 from pert_jax.settings.loading import load
 from pert_jax.settings.pretraining import PretrainSettings
+from pert_jax.tools.probe import TaskProbe
 
 # Each makes a record from the texts of row n. Those of a pair may come in either order.
 RECORDS = {
@@ -122,7 +122,9 @@ def test_the_probes_corpus_has_no_dev_row(tmp_path):
     keys = flags(
         data__source="probe:train", probe__data__train=files[0], probe__data__eval=files[1]
     )
-    data = with_task_text(load(PretrainSettings, "tiny", keys), storage.path(tmp_path / "corpus"))
+    data = TaskProbe(load(PretrainSettings, "tiny", keys)).corpus_settings(
+        storage.path(tmp_path / "corpus")
+    )
     assert numbers(storage.path(data.source).read_text().splitlines()) == set(range(20))
 
 

@@ -13,7 +13,7 @@ from toy_runs import CHINESE, metrics, run, sentence
 import pert_jax
 from pert_jax.finetuning.splits import Splits
 from pert_jax.finetuning.tasks import TASKS
-from pert_jax.saved.opening import open_model
+from pert_jax.formats.opening import open_model
 from pert_jax.settings.finetuning import TaskFiles
 
 HEADS = {

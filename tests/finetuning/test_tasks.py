@@ -56,14 +56,14 @@ def test_bad_options_are_refused(options):
 @pytest.mark.parametrize(("count", "expected"), [(2, 1), (100, 10), (30_000, 2000)])
 def test_a_tenth_is_held_out_whatever_the_order(count, expected):
     examples = [Text(str(n), None, "a") for n in range(count)]
-    train, held = TASKS["classify"].hold_out(examples)
+    train, held = TASKS["classify"].hold_out(examples, stratify=False)
     assert (len(train), len(held)) == (count - expected, expected)
-    assert TASKS["classify"].hold_out(examples[::-1])[1] == held[::-1]
+    assert TASKS["classify"].hold_out(examples[::-1], stratify=False)[1] == held[::-1]
 
 
 def test_questions_are_held_out_by_context():
     examples = [Question(str(n), "why", str(n % 3)) for n in range(30)]
-    train, held = TASKS["qa"].hold_out(examples)
+    train, held = TASKS["qa"].hold_out(examples, stratify=False)
     assert len(held) == 10 and not {e.context for e in train} & {e.context for e in held}
     with pytest.raises(InputError, match=r"data\.eval"):
-        TASKS["qa"].hold_out(examples[::3])
+        TASKS["qa"].hold_out(examples[::3], stratify=False)

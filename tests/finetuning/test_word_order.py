@@ -184,7 +184,7 @@ def test_wrong_sentences_in_a_folder_are_not_taken_for_correct_text(tmp_path, na
 def test_a_folder_is_held_out_by_document(tmp_path):
     (tmp_path / "a.txt").write_text(CORPUS, encoding="utf-8")
     examples = read_examples(TASKS["word_order"], str(tmp_path), TaskOptions(), "train")
-    train, held = TASKS["word_order"].hold_out(examples)
+    train, held = TASKS["word_order"].hold_out(examples, stratify=False)
     document = {example.text: example.document for example in examples}
     assert len(held) == 12
     assert not {document[e.corrected] for e in held} & {e.document for e in train}

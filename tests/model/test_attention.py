@@ -63,7 +63,7 @@ def test_the_tpu_kernel_follows_the_formula_in_interpret_mode(length, window):
 def test_blocks_drop_the_same_weights_as_the_whole_matrix(monkeypatch):
     arrays, dropout = inputs(600), Dropout(0.3, np.array([5, 6], np.uint32))
     in_blocks = attend(*arrays, None, dropout)
-    monkeypatch.setattr(attention, "_LONGEST_WHOLE", 600)
+    monkeypatch.setattr(attention, "_LONGEST_DENSE", 600)
     np.testing.assert_allclose(in_blocks, attend(*arrays, None, dropout), atol=1e-5)
     assert np.abs(in_blocks - attend(*arrays)).max() > 0.1
 

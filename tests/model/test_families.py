@@ -14,12 +14,12 @@ from toy_runs import corpus_text, run, weights
 
 import pert_jax
 from pert_jax.errors import InputError
+from pert_jax.formats.opening import open_model
 from pert_jax.model import families
 from pert_jax.model.initialisation import initial_params
 from pert_jax.model.model import ModelDef
-from pert_jax.pretraining.mlm import Mlm, token_logits
-from pert_jax.saved.opening import open_model
-from pert_jax.settings.pretraining import MlmSettings
+from pert_jax.objectives.mlm import Mlm, token_logits
+from pert_jax.settings.objectives import MlmSettings
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 HEADS = (

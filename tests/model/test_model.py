@@ -10,12 +10,12 @@ import torch
 import transformers
 from small_models import PERLM, SIZE, SPEC, collate, example, random_params
 
+from pert_jax.formats import transformers_names
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.attention import MASKED
 from pert_jax.model.dropout import Dropout
 from pert_jax.model.initialisation import fresh_params
 from pert_jax.model.model import ModelDef
-from pert_jax.saved import transformers_names
 
 
 def forward(params, batch, dtype=jnp.float32):

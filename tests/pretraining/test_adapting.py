@@ -15,13 +15,13 @@ from toy_runs import flags, metrics, run, sentence, weights, write_vocabulary
 import pert_jax
 from pert_jax.config import pretraining_config
 from pert_jax.errors import InputError, Interrupted
-from pert_jax.jobs.vocabulary_transfer import transferred
-from pert_jax.pretraining.probe import Probe
-from pert_jax.saved.opening import open_model
+from pert_jax.formats.opening import open_model
 from pert_jax.settings.loading import load as load_settings
 from pert_jax.settings.pretraining import PretrainSettings
 from pert_jax.tokenization.tokenizer import SPECIAL_TOKENS
 from pert_jax.tokenization.tokenizer_files import load_tokenizer
+from pert_jax.tools.probe import ProbeEvaluation
+from pert_jax.transfer.vocabulary_transfer import transferred
 
 
 @pytest.fixture(scope="module")
@@ -170,14 +170,14 @@ def test_the_tasks_text_joins_the_corpus_and_the_run_ends_with_a_verdict(
     assert capsys.readouterr().err.splitlines()[-1] == verdict
     assert "original" in run("show", f"--workdir={tmp_path / 'run'}")
 
-    fine_tune, calls = Probe._scores, itertools.count()
+    fine_tune, calls = ProbeEvaluation._scores, itertools.count()
 
     def stopped_in_the_first_probe_and_the_last(*arguments):
         if next(calls) in (0, 4):
             raise Interrupted("Interrupted.")
         return fine_tune(*arguments)
 
-    monkeypatch.setattr(Probe, "_scores", stopped_in_the_first_probe_and_the_last)
+    monkeypatch.setattr(ProbeEvaluation, "_scores", stopped_in_the_first_probe_and_the_last)
     for _ in range(2):
         with pytest.raises(Interrupted):
             pert_jax.run("adapt:mlm", tmp_path / "stopped", keys)

@@ -5,7 +5,7 @@ import re
 import shutil
 
 import pytest
-from toy_runs import flags, metrics, run
+from toy_runs import flags, metrics, overrides, run
 
 import pert_jax
 from pert_jax.errors import InputError, Interrupted
@@ -16,7 +16,7 @@ from pert_jax.settings.pretraining import PretrainSettings
 
 
 def rate(name, **keys):
-    settings = load(PretrainSettings, name, flags(**keys))
+    settings = load(PretrainSettings, name, overrides(flags(**keys)))
     size = new_architecture(settings.model, 100, settings.data.seq_len)
     return learning_rate(settings, size, settings.train.steps)
 

@@ -9,12 +9,13 @@ import jax
 import numpy as np
 import pytest
 from test_hosts import assert_same_run, start_hosts
-from toy_runs import flags, metrics, run, weights
+from toy_runs import flags, metrics, overrides, run, weights
 
-from pert_jax.data import selection
+from pert_jax import pretrain
+from pert_jax.data.corpus import open_corpus
 from pert_jax.errors import InputError
-from pert_jax.pretraining.run import Pretraining
-from pert_jax.pretraining.setup import PretrainingSetup
+from pert_jax.objectives import selection
+from pert_jax.objectives.built_in import objective_of
 from pert_jax.runtime import storage
 from pert_jax.settings.loading import load as load_settings
 from pert_jax.settings.pretraining import PretrainSettings
@@ -26,11 +27,15 @@ STAGED |= {"train__steps": 9, "train__checkpoint_every": 1, "train__keep_checkpo
 
 
 def load(name, **keys):
-    return load_settings(PretrainSettings, name, flags(**keys))
+    return load_settings(PretrainSettings, name, overrides(flags(**keys)))
+
+
+def curriculum(settings):
+    return pretrain.curriculum(settings, objective_of(settings))
 
 
 def shapes(settings):
-    schedule = PretrainingSetup(settings).curriculum.schedule(settings.train.steps)
+    schedule = curriculum(settings).schedule(settings.train.steps)
     return [(stage.steps, stage.batch_size, stage.seq_len) for stage in schedule]
 
 
@@ -64,7 +69,7 @@ def test_any_schedule_covers_the_run_at_nearly_constant_tokens_and_can_move_toke
         given = rng.choice(["auto", "32:0.5", "20:0.1,21:0.1,300:0.79"])
         rate = rng.choice([0.15, 0.1, 0.3])
         settings = load("tiny", data__seq_len=seq_len, stages=given, perlm__rate=rate)
-        schedule = PretrainingSetup(settings).curriculum.schedule(steps)
+        schedule = curriculum(settings).schedule(steps)
         assert (schedule[0].first_step, schedule[-1].last_step) == (0, steps)
         assert schedule[-1].seq_len == seq_len
         for earlier, later in itertools.pairwise(schedule):
@@ -73,7 +78,7 @@ def test_any_schedule_covers_the_run_at_nearly_constant_tokens_and_can_move_toke
             assert stage.steps > 0 and stage.batch_size % 32 == 0
             assert 0.93 < stage.batch_size * stage.seq_len / (32 * seq_len) <= 1
             assert selection.budget(stage.seq_len, rate) >= 2
-            assert stage.seq_len in PretrainingSetup(settings).curriculum.lengths
+            assert stage.seq_len in curriculum(settings).lengths
 
 
 @pytest.mark.parametrize(
@@ -86,17 +91,13 @@ def test_malformed_stages_are_refused_with_an_example(text):
 
 def test_short_rows_train_every_position_and_full_rows_start_at_zero(toy, tmp_path):
     arguments = toy.config(**STAGED | {"train__batch_size": 64})[1:]
-    settings = load_settings(PretrainSettings, "tiny", arguments)
-    start = PretrainingSetup(settings).starting_point()
-    corpus = PretrainingSetup(settings).corpus(start.tokenizer, storage.path(tmp_path))
-    job = Pretraining(
-        PretrainingSetup(settings),
-        start,
-        corpus,
-        PretrainingSetup(settings).schedule(corpus),
-        make_mesh(),
-    )
-    batches = list(job.for_loop().batches(0))
+    settings = load_settings(PretrainSettings, "tiny", overrides(arguments))
+    objective = objective_of(settings)
+    start, lengths = pretrain.starting_point(settings, objective), curriculum(settings).lengths
+    corpus = open_corpus(settings.data, lengths, start.tokenizer, storage.path(tmp_path))
+    stages = pretrain.stages_of(settings, objective, corpus)
+    made, _ = pretrain.make_run(settings, objective, start, corpus, stages, make_mesh())
+    batches = list(made.batches(0, 0))
     assert [each["input_ids"].shape[1] for each in batches] == [16] * 3 + [32] * 4 + [64] * 2
     positions = np.concatenate([each["position_ids"] for each in batches[:3]])
     segments = np.concatenate([each["segment_ids"] for each in batches[:3]])

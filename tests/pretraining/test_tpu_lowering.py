@@ -4,10 +4,12 @@ import re
 
 import jax
 import pytest
-from toy_runs import flags
+from toy_runs import flags, overrides
 
+from pert_jax import pretrain
 from pert_jax.model.families import new_architecture
-from pert_jax.pretraining.setup import PretrainingSetup
+from pert_jax.objectives.built_in import objective_of
+from pert_jax.pretraining import batches
 from pert_jax.settings.loading import load as load_settings
 from pert_jax.settings.pretraining import PretrainSettings
 from pert_jax.training.mesh import abstract_mesh
@@ -17,13 +19,12 @@ LAYERS = 2
 
 def lowered(name, stage=-1, **keys):
     """For 16 chips. Returns the trainer and the program's text."""
-    settings = load_settings(PretrainSettings, name, flags(model__layers=LAYERS, **keys))
-    trainer = PretrainingSetup(settings).trainer(
-        new_architecture(settings.model, 32_000, settings.data.seq_len), 1000, abstract_mesh(16)
-    )
-    batch = PretrainingSetup(settings).abstract_batch(
-        PretrainingSetup(settings).curriculum.schedule(1000)[stage], trainer.mesh
-    )
+    settings = load_settings(PretrainSettings, name, overrides(flags(model__layers=LAYERS, **keys)))
+    objective, mesh = objective_of(settings), abstract_mesh(16)
+    config = new_architecture(settings.model, 32_000, settings.data.seq_len)
+    trainer = pretrain.make_trainer(settings, objective, config, 1000, mesh)
+    stages = pretrain.curriculum(settings, objective).schedule(1000)
+    batch = batches.abstract(objective, stages[stage], mesh)
     traced = trainer.jitted_step.trace(*trainer.abstract_arguments(batch))
     return trainer, traced.lower(lowering_platforms=("tpu",)).as_text()
 

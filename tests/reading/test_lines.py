@@ -52,7 +52,7 @@ def test_a_wide_encoding_with_no_mark_must_be_named(tmp_path, encoding, text):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-@pytest.mark.parametrize("invalid", ["\ud83d", "\ude00", "\0"])
+@pytest.mark.parametrize("invalid", ["\ud83d", "\ude00"])
 def test_half_an_emoji_or_a_nul_is_refused_with_its_line(tmp_path, encoding, invalid):
     content = ("one\n" * 5000 + f"a {invalid} b\n").encode(encoding, "surrogatepass")
     with pytest.raises(InputError, match="line 5001: .*remove the invalid bytes or NUL"):
@@ -127,3 +127,8 @@ def test_a_bucket_is_read_like_a_disk(bucket, monkeypatch):
     assert [text for item in items for text in corpus.read(item)] == [TEXT.strip()] * 14
     with pytest.raises(InputError, match="does not exist"):
         lines.read_text("gs://bucket/missing.txt")
+
+
+def test_a_stray_nul_in_a_crawl_does_not_stop_the_reading(tmp_path):
+    (tmp_path / "crawl.txt").write_bytes(b"one\ntwo\nth\0ree\n")
+    assert lines.read_text(tmp_path / "crawl.txt") == "one\ntwo\nth\0ree\n"

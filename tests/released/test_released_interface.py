@@ -4,6 +4,7 @@ import json
 
 import pytest
 from released_commands import HERE, RELEASES, THIRD, flags_of
+from toy_runs import overrides
 
 import pert_jax
 from pert_jax import config
@@ -19,7 +20,7 @@ COMMANDS = {release: each.pop("commands") for release, each in CONFIGS.items()}
 
 
 def values_of(name, *flags):
-    settings = load_any((PretrainSettings, FinetuneSettings, StudySettings), name, flags)
+    settings = load_any((PretrainSettings, FinetuneSettings, StudySettings), name, overrides(flags))
     return json.loads(json.dumps({key: value for key, _, value in declared_keys(settings)}))
 
 

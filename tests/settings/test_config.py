@@ -1,7 +1,7 @@
 """Configs and overrides."""
 
 import pytest
-from toy_runs import ROOT, run
+from toy_runs import ROOT, overrides, run
 
 from pert_jax.__main__ import dispatch
 from pert_jax.errors import InputError
@@ -11,8 +11,8 @@ from pert_jax.settings.loading import load as load_settings
 from pert_jax.settings.pretraining import PretrainSettings
 
 
-def load(name, *overrides):
-    return load_settings(PretrainSettings, name, overrides)
+def load(name, *flags):
+    return load_settings(PretrainSettings, name, overrides(flags))
 
 
 def test_a_name_and_a_path_give_the_papers_recipe():
@@ -54,7 +54,7 @@ def test_overrides_keep_their_text_and_replace_the_runs_length():
         ("--config=adapt", "needs init_from. Add --config.init_from="),
         ("--config.objective=pert", "Use one of: perlm, mlm, perlm.mlm"),
         ("--config=huge", "There is no config huge"),
-        ("--steps=3", "unrecognized argument --steps"),
+        ("--steps=3", "unrecognized arguments: --steps"),
     ],
 )
 def test_a_mistake_names_its_fix(tmp_path, argument, message):

@@ -9,9 +9,9 @@ from toy_runs import flags, metrics, run, steps_in
 
 import pert_jax
 from pert_jax.errors import LearntNothing
-from pert_jax.pretraining.mlm import Mlm
-from pert_jax.saved.opening import open_model
-from pert_jax.settings.pretraining import MlmSettings
+from pert_jax.formats.opening import open_model
+from pert_jax.objectives.mlm import Mlm
+from pert_jax.settings.objectives import MlmSettings
 from pert_jax.training.chance import finding
 
 BASE = {"train": {"warmup": 0.005}}

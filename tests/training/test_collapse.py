@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from toy_runs import corpus_text, metrics, run, snapshot, steps_in, weights
 
-from pert_jax.errors import Diverged
+from pert_jax.errors import Collapsed, Diverged
 from pert_jax.training import loop
-from pert_jax.training.collapse import Collapsed, LossWatch
+from pert_jax.training.collapse import LossWatch
 
 
 def watched(losses, lengths=None):
@@ -92,19 +92,19 @@ class Killed(Exception):
 
 
 def test_a_ruinous_batch_is_skipped_and_a_later_resume_is_exact(learning, tmp_path, monkeypatch):
-    (train, healthy), dispatch, seen, kill_after = learning, loop._Loop._dispatch, [], []
+    (train, healthy), start_step, seen, kill_after = learning, loop._start_step, [], []
 
-    def ruin_at_the_batch_of_step_100(self, batch):
-        seen.append((self.loop.step + 1, batch["input_ids"].tobytes()))
+    def ruin_at_the_batch_of_step_100(running, batch):
+        seen.append((running.step + 1, batch["input_ids"].tobytes()))
         if len(seen) in kill_after:
             raise Killed
-        outcome = dispatch(self, batch)
+        outcome = start_step(running, batch)
         if len(seen) >= 100 and seen[-1][1] == seen[99][1]:
-            params = jax.tree.map(lambda x: x * 0, self.loop.state.params)
-            self.loop.state = self.loop.state._replace(params=params)
+            params = jax.tree.map(lambda x: x * 0, running.state.params)
+            running.state = running.state._replace(params=params)
         return outcome
 
-    monkeypatch.setattr(loop._Loop, "_dispatch", ruin_at_the_batch_of_step_100)
+    monkeypatch.setattr(loop, "_start_step", ruin_at_the_batch_of_step_100)
     whole = train(tmp_path / "whole")
     (record,) = json.loads((whole / "rollbacks.json").read_text())
     assert (record["to_step"], record["skipped_batches"]) == (80, record["from_step"] - 80)

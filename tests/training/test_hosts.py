@@ -230,13 +230,13 @@ def test_mpirun_starts_one_run_whose_processes_each_read_half_of_the_rows(toy, t
 
 def test_hosts_never_confer_while_a_step_is_running(toy, tmp_path, monkeypatch):
     """On CPUs the two exchanges would be mixed up. The risks are a resume and a collapse."""
-    dispatch, states, found = loop._Loop._dispatch, [], []
+    start_step, states, found = loop._start_step, [], []
     spoil = jax.jit(lambda state, delay: (poison(state), (delay @ delay).sum()))
 
-    def slow_and_not_finite(self, batch):
-        outcome = dispatch(self, batch)
-        self.loop.state, _ = spoil(self.loop.state, np.ones((1000, 1000), np.float32))
-        states.append(self.loop.state)
+    def slow_and_not_finite(running, batch):
+        outcome = start_step(running, batch)
+        running.state, _ = spoil(running.state, np.ones((1000, 1000), np.float32))
+        states.append(running.state)
         return outcome
 
     def note_readiness(work):
@@ -244,7 +244,7 @@ def test_hosts_never_confer_while_a_step_is_running(toy, tmp_path, monkeypatch):
         return run_on_all_hosts(work)
 
     folder = toy.unfinished(tmp_path / "run")
-    monkeypatch.setattr(loop._Loop, "_dispatch", slow_and_not_finite)
+    monkeypatch.setattr(loop, "_start_step", slow_and_not_finite)
     monkeypatch.setattr("pert_jax.training.hosts.run_on_all_hosts", note_readiness)
     rare = {"train__log_every": 50, "train__eval_every": 50, "train__checkpoint_every": 50}
     with pytest.raises(Diverged):

@@ -25,6 +25,7 @@ from toy_runs import (
 )
 
 from pert_jax.errors import InputError, Interrupted, PertError
+from pert_jax.formats.opening import open_model
 from pert_jax.runtime import locks, storage
 from pert_jax.training import checkpoint_files, hardware
 from pert_jax.training.checkpoints import Checkpoints
@@ -240,3 +241,22 @@ def test_training_goes_on_while_one_save_and_then_another_wait_for_the_disk(
     run(*toy.train(tmp_path))
     for step in (7, 14, 20):
         assert np.array_equal(weights(tmp_path, step), weights(toy.run, step))
+
+
+def test_a_checkpoint_with_optimiser_state_for_frozen_weights_resumes(toy, tmp_path):
+    """Format 3 stored that state."""
+    folder = toy.unfinished(tmp_path / "run")
+    config = json.loads((folder / "config.json").read_text())
+    config["train"] |= {"freeze_layers": 1}
+    (folder / "config.json").write_text(json.dumps(config))
+    run(*toy.train(folder))
+    before, after = (open_model(str(folder), x).params["encoder"]["layers"] for x in (14, 20))
+    kept = [np.array_equal(before[n]["key"]["kernel"], after[n]["key"]["kernel"]) for n in "01"]
+    assert kept == [True, False]
+
+
+def test_a_run_stores_only_the_keys_of_its_own_objective(toy, tmp_path, capsys):
+    config = json.loads((toy.run / "config.json").read_text())
+    assert "perlm" in config and not {"mlm", "mac", "perlm_mlm", "teacher"} & config.keys()
+    run(*toy.train(shutil.copytree(toy.run, tmp_path / "run"), mlm__rate=0.3))
+    assert "perlm does not read mlm.rate" in capsys.readouterr().err

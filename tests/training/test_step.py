@@ -5,14 +5,27 @@ import numpy as np
 import optax
 import pytest
 from flax import traverse_util
-from small_models import SIZE, assert_same_steps, random_params, take_steps, trainer, uneven_batch
+from small_models import (
+    PERLM,
+    SIZE,
+    assert_same_steps,
+    random_params,
+    take_steps,
+    trainer,
+    uneven_batch,
+)
 from toy_runs import Process
 
-from pert_jax.model.families import family_of
+from pert_jax.model.model import ModelDef
 from pert_jax.settings.common import TrainSettings
 from pert_jax.training.hardware import peak_flops
 from pert_jax.training.mesh import make_mesh, shard_batch
 from pert_jax.training.optimizer import Schedule, make_optimizer
+
+
+def optimizer_of(**settings):
+    model, settings = ModelDef(SIZE, PERLM.heads), TrainSettings(learning_rate=1, **settings)
+    return make_optimizer(settings, model, Schedule(1, 1, 1), make_mesh())
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +48,9 @@ for fsdp in (False, True):
     assert_same_steps(found, expected)
     table = found[1].params["encoder"]["token_table"]["embedding"]
     assert table.addressable_shards[7].data.shape == (75 if fsdp else 600, 32)
+keys = {"freeze_embeddings": True, "freeze_layers": 1}
+found = take_steps(trainer(8, fsdp=True, **keys), uneven_batch())
+assert_same_steps(found, take_steps(trainer(**keys), uneven_batch()))
 """
     Process(tmp_path / "log", python=("-c", script), JAX_NUM_CPU_DEVICES="8").expect()
 
@@ -50,7 +66,22 @@ def test_the_step_compiles_once_donates_its_state_and_redraws_dropout(plain):
         assert all(x.is_deleted() for x in jax.tree.leaves(state.params))
     plain.step(after, batch)
     assert losses[0] == losses[1] != losses[2]
-    assert plain.jitted_step._cache_size() == 1
+    assert len(plain._compiled) == 1
+
+
+def test_a_frozen_encoder_halves_the_flops_and_has_no_optimiser_state(plain):
+    frozen, params = trainer(freeze_embeddings=True, freeze_layers=2), random_params()
+    batch = shard_batch(uneven_batch(), plain.mesh)
+    ours, whole = (x.compile(batch).result().cost_analysis()["flops"] for x in (frozen, plain))
+    assert ours < whole / 2 and frozen.flops(16, 32) == pytest.approx(plain.flops(16, 32) / 3)
+
+    _, state = take_steps(frozen, uneven_batch())
+    moments = state.optimizer[1].mu
+    assert set(moments) == {"encoder", "head"} and set(moments["encoder"]) == {"pooler"}
+    assert jax.tree.all(jax.tree.map(np.array_equal, state.params["encoder"], params["encoder"]))
+    assert not np.allclose(
+        state.params["head"]["dense"]["kernel"], params["head"]["dense"]["kernel"]
+    )
 
 
 def test_the_schedule_warms_up_in_proportion_and_decays():
@@ -60,16 +91,14 @@ def test_the_schedule_warms_up_in_proportion_and_decays():
     assert Schedule.of(TrainSettings(learning_rate=1), 1).rate_after(0) == 1
 
 
-def test_biases_and_norms_are_not_decayed():
-    params = random_params()["head"]
-    optimizer = make_optimizer(
-        TrainSettings(learning_rate=1), family_of(SIZE), Schedule(1, 1, 1), make_mesh(), np.float32
-    )
-    updates, _ = optimizer.update(
-        jax.tree.map(np.zeros_like, params), optimizer.init(params), params
-    )
-    np.testing.assert_allclose(updates["dense"].pop("kernel"), -0.01 * params["dense"]["kernel"])
-    assert not any(x.any() for x in jax.tree.leaves(updates))
+def test_biases_norms_and_the_pooler_are_not_decayed():
+    params, optimizer = random_params(), optimizer_of()
+    zeros = jax.tree.map(np.zeros_like, params)
+    updates, _ = jax.jit(optimizer.update)(zeros, optimizer.init(params), params)
+    weights = traverse_util.flatten_dict(params, sep="/")
+    for name, update in traverse_util.flatten_dict(updates, sep="/").items():
+        is_decayed = name.endswith(("kernel", "embedding")) and "pooler" not in name
+        np.testing.assert_allclose(update, -0.01 * weights[name] * is_decayed, rtol=1e-6)
 
 
 def test_muon_is_optaxs_on_the_layers_matrices_and_adamw_elsewhere():
@@ -80,10 +109,7 @@ def test_muon_is_optaxs_on_the_layers_matrices_and_adamw_elsewhere():
         return jax.jit(optimizer.update)(gradients, optimizer.init(params), params)[0]["encoder"]
 
     def ours(name):
-        settings = TrainSettings(optimizer=name, learning_rate=1, weight_decay=0)
-        return update(
-            make_optimizer(settings, family_of(SIZE), Schedule(1, 1, 1), make_mesh(), np.float32)
-        )
+        return update(optimizer_of(optimizer=name, weight_decay=0))
 
     # Optax scales by sqrt(longer side), and we by 10 sqrt(longer side / hidden).
     size = 10 / len(params["encoder"]["layers"]["0"]["query"]["kernel"]) ** 0.5
@@ -100,10 +126,7 @@ def test_the_position_rate_factor_scales_the_positions_updates_and_no_other():
     params = random_params()
 
     def updates(factor):
-        settings = TrainSettings(learning_rate=1, position_rate_factor=factor)
-        optimizer = make_optimizer(
-            settings, family_of(SIZE), Schedule(1, 1, 1), make_mesh(), np.float32
-        )
+        optimizer = optimizer_of(position_rate_factor=factor)
         found = jax.jit(optimizer.update)(params, optimizer.init(params), params)[0]
         return traverse_util.flatten_dict(found, sep="/")
 

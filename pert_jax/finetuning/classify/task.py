@@ -16,7 +16,7 @@ from pert_jax.finetuning.columns import Split, read_source
 from pert_jax.finetuning.labels import counted, for_head
 from pert_jax.finetuning.task import IGNORED, Feature, Prediction
 from pert_jax.settings.finetuning import TaskOptions
-from pert_jax.training.recording import MainScore
+from pert_jax.training.best_weights import MainScore
 
 _UNBALANCED = 2  # The commonest class over the rarest
 

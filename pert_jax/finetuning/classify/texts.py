@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -20,11 +20,15 @@ from pert_jax.tokenization.bulk_encoder import BulkEncoder
 
 _TEXTS_AT_ONCE = 8192
 _SHARED_TARGETS = 4096  # Texts with the same label and length share one array.
-_MOST_LISTED = 1000  # With more labels, a run's predictions list only the likeliest.
+_MOST_LISTED, _LIKELIEST = (
+    1000,
+    20,
+)  # With more labels, a run's predictions list only the likeliest.
 
 
 class TextTask(Task):
     transformers_class = SEQUENCES
+    own_keys: ClassVar[tuple[str, ...]] = ("data.truncation", "data.unlabelled")
     reads_first_token = True
     input_forms = "a string or a (text, pair) tuple"
 
@@ -42,10 +46,9 @@ class TextTask(Task):
 
     def listed_scores(self, probabilities: np.ndarray) -> dict[str, float]:
         """By label, for one prediction."""
-        count = self.options.n_best
-        if not self.is_in_a_run or len(self.labels) <= max(_MOST_LISTED, count):
+        if not self.run_facts.is_run or len(self.labels) <= _MOST_LISTED:
             return dict(zip(self.labels, probabilities.tolist(), strict=True))
-        likeliest = np.sort(np.argpartition(-probabilities, count)[:count])
+        likeliest = np.sort(np.argpartition(-probabilities, _LIKELIEST)[:_LIKELIEST])
         return {self.labels[index]: float(probabilities[index]) for index in likeliest}
 
     def shown_input(self, example: Text, names: Mapping[str, str]) -> dict[str, Any]:

@@ -19,16 +19,16 @@ from pert_jax.finetuning.features import CompactFeatures, cut
 from pert_jax.finetuning.groups import GroupTask
 from pert_jax.finetuning.scores import correlations, is_chance
 from pert_jax.finetuning.task import Feature, Prediction
+from pert_jax.formats.model import EMBEDDING_TASK, SavedModel
 from pert_jax.model.dropout import NO_DROPOUT, Dropout
-from pert_jax.model.layers import segment_sums
+from pert_jax.model.layers import segment_means
 from pert_jax.model.model import Batch, Model
 from pert_jax.runtime.console import say, with_progress
 from pert_jax.runtime.spool import CHUNK_SIZE, chunked
-from pert_jax.saved.model import EMBEDDING_TASK, SavedModel
 from pert_jax.settings.finetuning import TaskOptions
 from pert_jax.tokenization.bulk_encoder import BulkEncoder
+from pert_jax.training.best_weights import MainScore
 from pert_jax.training.criterion import Totals, cross_entropy, total
-from pert_jax.training.recording import MainScore
 
 _SCALE = 20.0  # Of the cosines, as in sentence-transformers
 _SAME_VECTOR = 1e-3  # The most that any number differs between unit vectors that are alike
@@ -39,7 +39,11 @@ class Embed(GroupTask):
     """A text's targets are [tokens, 2]: a 1 if its pair has a score, and the score."""
 
     name = EMBEDDING_TASK
-    scores_start = True
+    own_keys = (
+        *("data.truncation", "data.pooling", "data.normalize", "data.matryoshka", "data.width"),
+        *("data.query_prefix", "data.document_prefix", "data.role"),
+    )
+    works_untrained = True
 
     def read(self, source: str, options: TaskOptions, split: Split) -> Sequence[Texts]:
         return files.read(source, options, split)
@@ -111,15 +115,9 @@ class Embed(GroupTask):
         return CompactFeatures(np.minimum(lengths, self.seq_len), feature)
 
     def logits(self, model: Model, batch: Batch, dropout: Dropout = NO_DROPOUT) -> jax.Array:
-        hidden_bnd, segments = (
-            model.encode(batch, dropout).astype(jnp.float32),
-            batch["segment_ids"],
-        )
-        if self.options.pooling == "cls":
-            return hidden_bnd
-        return (
-            segment_sums(hidden_bnd, segments) / segment_sums(segments * 0 + 1, segments)[..., None]
-        )
+        hidden_bnd = model.encode(batch, dropout).astype(jnp.float32)
+        is_cls = self.options.pooling == "cls"
+        return hidden_bnd if is_cls else segment_means(hidden_bnd, batch["segment_ids"])
 
     def batch_loss(self, vectors: jax.Array, targets: jax.Array, is_example: jax.Array) -> Totals:
         is_scored, scores_e = targets[:, 0, 0].any(), targets[:, 0, 1]

@@ -22,6 +22,7 @@ from pert_jax.tokenization.tokenizer import Tokenizer
 
 class Entities(Task):
     name = "ner"
+    own_keys = ("data.stride", "data.tag_names", "data.offsets")
     input_forms = "a string or a list of words"
     longest_window = 512
 

@@ -45,6 +45,10 @@ class Answering(Task):
     """A window's targets are [tokens, 2], with a 1 at the answer's start and a 1 at its end."""
 
     name = "qa"
+    own_keys = (
+        *("data.stride", "data.max_question_tokens", "data.max_answer_tokens"),
+        *("data.n_best", "data.scoring"),
+    )
     transformers_class = SPANS
     input_forms = 'a {"question", "context"} dict or a (question, context) tuple'
     longest_window = 512
@@ -184,7 +188,7 @@ class Answering(Task):
         whole = {feature.example for feature in features if not feature.targets[0, 0]}
         lost = {n for n, example in enumerate(examples) if example.span and n not in whole}
         if lost:  # Training on them would teach that the context holds no answer.
-            prefix, first = self.key_prefix, f"question {examples[min(lost)].id}"
+            prefix, first = self.run_facts.key_prefix, f"question {examples[min(lost)].id}"
             fix = f"A larger {prefix}data.seq_len or a smaller {prefix}data.stride keeps more"
             Limit(len(examples), self.options.max_unusable_rate, "train", prefix).check(
                 Tally(len(lost), first),

@@ -24,6 +24,13 @@ _FEW_DOCUMENTS = 10
 
 class WordOrder(Task):
     name = "word_order"
+    own_keys = (
+        "data.stride",
+        "data.tag_names",
+        "data.errors",
+        "data.threshold",
+        "data.order_heads",
+    )
     input_forms = "a string or a list of words"
     longest_window = 512
 
@@ -62,7 +69,9 @@ class WordOrder(Task):
         labels = (*swaps.LABELS, swaps.GAP) if any(map(_may_have_gap, examples)) else swaps.LABELS
         return known if set(labels) <= set(known) <= {*labels, swaps.GAP} else labels
 
-    def hold_out(self, examples: Sequence[Example]) -> tuple[Sequence[Example], Sequence[Example]]:
+    def hold_out(
+        self, examples: Sequence[Example], stratify: bool
+    ) -> tuple[Sequence[Example], Sequence[Example]]:
         groups = [str(each.document) for each in examples if isinstance(each, Correct)]
         # A few documents cannot give a tenth, so their sentences, all distinct, are split instead.
         if len(groups) < len(examples) or len(set(groups)) < _FEW_DOCUMENTS:

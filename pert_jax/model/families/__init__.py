@@ -35,9 +35,9 @@ def new_architecture(model: ModelSettings, vocab_size: int, seq_len: int) -> Arc
 
 
 def stored_architecture(fields: Mapping[str, Any]) -> Architecture:
-    """From JSON. Formats 1 and 2 name no family."""
+    """From the JSON of a run folder or an export."""
     values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
-    return FAMILIES[fields.get("family", Bert.name)].architecture(**values)
+    return FAMILIES[fields["family"]].architecture(**values)
 
 
 def published_architecture(config: Mapping[str, Any], source: str) -> Architecture:

@@ -14,8 +14,17 @@ from pert_jax.model.architecture import Architecture
 from pert_jax.model.attention import attend
 from pert_jax.model.dropout import Dropout
 from pert_jax.model.encoder import Encoder
-from pert_jax.model.family import INITIAL_SCALE, Family, lower_layers_passing_on, neighbour_offset
-from pert_jax.model.layers import ACTIVATIONS, from_heads, layer_norm, to_heads
+from pert_jax.model.family import Family, lower_layers_passing_on, neighbour_offset
+from pert_jax.model.layers import (
+    ACTIVATIONS,
+    INITIAL_SCALE,
+    Role,
+    embedding,
+    from_heads,
+    layer_norm,
+    linear,
+    to_heads,
+)
 from pert_jax.settings.common import ModelSettings
 
 _FEWEST_POSITIONS = 512
@@ -26,15 +35,15 @@ _ATTENTION_GAIN = 1.5
 
 class BertLayer(nnx.Module):
     def __init__(self, config: Architecture, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        linear = functools.partial(nnx.Linear, dtype=dtype, rngs=rngs)
+        matrix = functools.partial(linear, dtype=dtype, rngs=rngs, role=Role.LAYER_MATRIX)
         self.config = config
-        self.query = linear(config.hidden, config.hidden)
-        self.key = linear(config.hidden, config.hidden)
-        self.value = linear(config.hidden, config.hidden)
-        self.attention_out = linear(config.hidden, config.hidden)
+        self.query = matrix(config.hidden, config.hidden)
+        self.key = matrix(config.hidden, config.hidden)
+        self.value = matrix(config.hidden, config.hidden)
+        self.attention_out = matrix(config.hidden, config.hidden)
         self.attention_norm = layer_norm(config, dtype, rngs)
-        self.mlp_in = linear(config.hidden, config.intermediate)
-        self.mlp_out = linear(config.intermediate, config.hidden)
+        self.mlp_in = matrix(config.hidden, config.intermediate)
+        self.mlp_out = matrix(config.intermediate, config.hidden)
         self.output_norm = layer_norm(config, dtype, rngs)
 
     def attention_input(self, x_bnd: jax.Array) -> jax.Array:
@@ -57,6 +66,8 @@ class BertLayer(nnx.Module):
 class BertEncoder(Encoder):
     """`first_position` is the row of the position table that a text starts at."""
 
+    embedding_modules = ("token_table", "position_table", "type_table", "embedding_norm")
+
     def __init__(
         self,
         config: Architecture,
@@ -68,17 +79,17 @@ class BertEncoder(Encoder):
     ) -> None:
         self.config, self.remat = config, remat
         self.first_position, self.pooler_activation = first_position, pooler_activation
-        self.token_table = nnx.Embed(config.vocab_size, config.hidden, rngs=rngs)
-        self.position_table = nnx.Embed(
-            first_position + config.max_positions, config.hidden, rngs=rngs
-        )
+        self.token_table = embedding(config.vocab_size, config.hidden, rngs)
+        positions = first_position + config.max_positions
+        self.position_table = embedding(positions, config.hidden, rngs, Role.POSITION_TABLE)
         if config.type_vocab_size:
-            self.type_table = nnx.Embed(config.type_vocab_size, config.hidden, rngs=rngs)
+            self.type_table = embedding(config.type_vocab_size, config.hidden, rngs)
         self.embedding_norm = layer_norm(config, dtype, rngs)
         self.layers = nnx.Dict(
             {str(i): BertLayer(config, dtype, rngs) for i in range(config.layers)}
         )
-        self.pooler = nnx.Linear(config.hidden, config.hidden, dtype=dtype, rngs=rngs)
+        # Pretraining gives the pooler no gradient, so weight decay alone would wear it away.
+        self.pooler = linear(config.hidden, config.hidden, dtype, rngs, Role.NO_DECAY)
 
     def embed(self, ids_bn: jax.Array, types_bn: jax.Array, positions_bn: jax.Array) -> jax.Array:
         x_bnd = self.token_table(ids_bn)

@@ -20,7 +20,16 @@ from pert_jax.model.attention import attend
 from pert_jax.model.dropout import Dropout
 from pert_jax.model.encoder import Encoder
 from pert_jax.model.family import Family, HeadLayout, lower_layers_passing_on, neighbour_offset
-from pert_jax.model.layers import ACTIVATIONS, from_heads, layer_norm, segment_sums, to_heads
+from pert_jax.model.layers import (
+    ACTIVATIONS,
+    Role,
+    embedding,
+    from_heads,
+    layer_norm,
+    linear,
+    segment_means,
+    to_heads,
+)
 from pert_jax.settings.common import LONGEST_SEQUENCE, ModelSettings
 
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"  # As transformers names the layers
@@ -69,23 +78,19 @@ class ModernBertLayer(nnx.Module):
     def __init__(
         self, config: ModernBertArchitecture, number: int, dtype: DTypeLike, rngs: nnx.Rngs
     ) -> None:
-        linear = functools.partial(nnx.Linear, dtype=dtype, rngs=rngs)
-        self.config, self.dtype, self.window, self.is_first = (
-            config,
-            dtype,
-            config.window(number),
-            not number,
-        )
+        matrix = functools.partial(linear, dtype=dtype, rngs=rngs, role=Role.LAYER_MATRIX)
+        self.config, self.dtype = config, dtype
+        self.window, self.is_first = config.window(number), number == 0
         if not self.is_first:  # The first layer's input comes straight from the embeddings' norm.
             self.attention_norm = layer_norm(config, dtype, rngs, config.norm_bias)
-        self.query = linear(config.hidden, config.hidden, use_bias=config.attention_bias)
-        self.key = linear(config.hidden, config.hidden, use_bias=config.attention_bias)
-        self.value = linear(config.hidden, config.hidden, use_bias=config.attention_bias)
-        self.attention_out = linear(config.hidden, config.hidden, use_bias=config.attention_bias)
+        self.query = matrix(config.hidden, config.hidden, use_bias=config.attention_bias)
+        self.key = matrix(config.hidden, config.hidden, use_bias=config.attention_bias)
+        self.value = matrix(config.hidden, config.hidden, use_bias=config.attention_bias)
+        self.attention_out = matrix(config.hidden, config.hidden, use_bias=config.attention_bias)
         self.mlp_norm = layer_norm(config, dtype, rngs, config.norm_bias)
-        self.mlp_in = linear(config.hidden, config.intermediate, use_bias=config.mlp_bias)
-        self.gate = linear(config.hidden, config.intermediate, use_bias=config.mlp_bias)
-        self.mlp_out = linear(config.intermediate, config.hidden, use_bias=config.mlp_bias)
+        self.mlp_in = matrix(config.hidden, config.intermediate, use_bias=config.mlp_bias)
+        self.gate = matrix(config.hidden, config.intermediate, use_bias=config.mlp_bias)
+        self.mlp_out = matrix(config.intermediate, config.hidden, use_bias=config.mlp_bias)
 
     def attention_input(self, x_bnd: jax.Array) -> jax.Array:
         return x_bnd.astype(self.dtype) if self.is_first else self.attention_norm(x_bnd)
@@ -110,12 +115,13 @@ class ModernBertLayer(nnx.Module):
 
 class ModernBertEncoder(Encoder):
     config: ModernBertArchitecture
+    embedding_modules = ("token_table", "embedding_norm")
 
     def __init__(
         self, config: ModernBertArchitecture, dtype: DTypeLike, remat: bool, rngs: nnx.Rngs
     ) -> None:
         self.config, self.remat = config, remat
-        self.token_table = nnx.Embed(config.vocab_size, config.hidden, rngs=rngs)
+        self.token_table = embedding(config.vocab_size, config.hidden, rngs)
         self.embedding_norm = layer_norm(config, jnp.float32, rngs, config.norm_bias)
         self.layers = nnx.Dict(
             {str(i): ModernBertLayer(config, i, dtype, rngs) for i in range(config.layers)}
@@ -131,8 +137,7 @@ class ModernBertEncoder(Encoder):
     def pool(self, hidden_bnd: jax.Array, segment_ids: jax.Array) -> jax.Array:
         if self.config.classifier_pooling == "cls":
             return hidden_bnd
-        lengths_bn1 = segment_sums(jnp.ones_like(segment_ids), segment_ids)[..., None]
-        return segment_sums(hidden_bnd.astype(jnp.float32), segment_ids) / lengths_bn1
+        return segment_means(hidden_bnd, segment_ids)
 
 
 class ModernBert(Family):

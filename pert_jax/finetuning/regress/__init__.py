@@ -1,1 +1,0 @@
-"""One number for a text or a pair."""

@@ -1,0 +1,115 @@
+"""A model in memory, whichever format it came from or is going to."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from pert_jax.errors import InputError
+from pert_jax.model.architecture import Architecture
+from pert_jax.model.encoder import Graph
+from pert_jax.model.families import stored_architecture
+from pert_jax.model.family import ENCODER
+from pert_jax.model.model import MakeHeads, ModelDef, Params, no_heads
+from pert_jax.runtime import storage
+from pert_jax.runtime.run_layout import FORMAT_VERSION, PRETRAINING
+from pert_jax.settings.common import DTYPES
+from pert_jax.tokenization.tokenizer import Tokenizer
+
+MANIFEST_KEY = "pert_jax"  # In transformers' config.json
+EMBEDDING_TASK = "embed"
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSpec:
+    """What is stored with the weights."""
+
+    architecture: Architecture
+    task: str  # The objective or task that trained the heads; empty if it is not known
+    seq_len: int  # The length that it was trained at, or that its publisher cuts inputs to
+    labels: tuple[str, ...] = ()
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)  # The task's
+    transformers_class: str = ENCODER  # The kind of model, whatever its family
+    problem_type: str = ""  # transformers' name for regression, or for several labels per text
+    trained_positions: int = 0  # Its longest input, in this run or an earlier one. 0 if unknown
+    # In a regression's checkpoints, the head gives (score - mean) / deviation. These are the two.
+    target_scale: tuple[float, ...] = ()
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "ModelSpec":
+        tuples = {name: tuple(fields.get(name, ())) for name in ("labels", "target_scale")}
+        values: dict[str, Any] = {**fields, **tuples}
+        values["architecture"] = stored_architecture(fields["architecture"])
+        return cls(**values)
+
+    def without_heads(self) -> "ModelSpec":
+        return ModelSpec(
+            self.architecture, "", self.seq_len, trained_positions=self.trained_positions
+        )
+
+    def in_own_scale(self, params: Params) -> tuple["ModelSpec", Params]:
+        """The same model, with `target_scale` folded into its head."""
+        if not self.target_scale:
+            return self, params
+        head = rescaled(params["head"], *self.target_scale)
+        return dataclasses.replace(self, target_scale=()), params | {"head": head}
+
+    @property
+    def known_positions(self) -> int:
+        """`trained_positions`. Where those are not recorded, every position is taken as trained."""
+        return self.trained_positions or self.architecture.max_positions
+
+
+def rescaled(head: Params, offset: float, factor: float) -> Params:
+    """A `LinearHead`'s weights, so that it gives `offset + factor * output`."""
+    kernel, bias = (np.asarray(head["classifier"][x], np.float64) for x in ("kernel", "bias"))
+    weights = {"kernel": kernel * factor, "bias": bias * factor + offset}
+    return head | {"classifier": {k: v.astype(np.float32) for k, v in weights.items()}}
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedModel:
+    name: str
+    spec: ModelSpec
+    tokenizer: Tokenizer
+    params: Params  # NumPy arrays. A published model may lack the pooler.
+    history: dict[str, Any]  # How it was made: "kind", "settings", "step", "scores", or "source"
+    dtype: str = "float32"  # What inference computes in
+    graph: Graph | None = None  # An ONNX file, which inference then runs in the encoder's place
+
+    def structure(self, make_heads: MakeHeads = no_heads) -> ModelDef:
+        return ModelDef(self.spec.architecture, make_heads, jnp.dtype(self.dtype), graph=self.graph)
+
+    def computing_in(self, dtype: str) -> "SavedModel":
+        if dtype not in DTYPES:
+            raise InputError(f"dtype is {dtype!r}. Use one of: {', '.join(DTYPES)}.")
+        return dataclasses.replace(self, dtype=dtype)
+
+    @property
+    def trained_positions(self) -> int:
+        return self.spec.known_positions
+
+    @property
+    def is_pretraining(self) -> bool:
+        """Whether a pretraining run of ours made it."""
+        return self.history.get("kind") == PRETRAINING
+
+    @property
+    def is_embedder(self) -> bool:
+        """A user's own task may have the same name, and then it has no pooling."""
+        return self.spec.task == EMBEDDING_TASK and bool(self.spec.options.get("pooling"))
+
+    def save_tokenizer(self, folder: storage.Path) -> None:
+        """It cuts where fine-tuning or the publisher did, or where the trained positions end."""
+        length = self.trained_positions if self.is_pretraining else self.spec.seq_len
+        self.tokenizer.save(folder, length, self.spec.architecture.type_vocab_size > 1)
+
+    def manifest(self, export_format: str) -> dict[str, Any]:
+        """Our own part of an export's config."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "format": export_format,
+            "spec": dataclasses.asdict(self.spec),
+            "history": self.history,
+        }

@@ -1,0 +1,253 @@
+"""A run folder: what it records about itself, and what may not change when it resumes."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from pert_jax import legacy
+from pert_jax.data.corpus import CORPUS_FOLDER
+from pert_jax.data.stages import Stage
+from pert_jax.errors import InputError, Interrupted, PertError
+from pert_jax.formats.model import ModelSpec, SavedModel
+from pert_jax.runtime import run_layout, storage
+from pert_jax.runtime.console import say
+from pert_jax.runtime.run_layout import (
+    BEST,
+    CONFIG_FILE,
+    FORMAT_VERSION,
+    LATEST,
+    PRETRAINING,
+    RESULTS_FILE,
+    saved_steps,
+)
+from pert_jax.settings import keys
+from pert_jax.settings.keys import Resume, Settings
+from pert_jax.tokenization.tokenizer import FOLDER, Tokenizer
+from pert_jax.tokenization.tokenizer_files import load_tokenizer
+from pert_jax.training import chance, checkpoint_files, hosts
+from pert_jax.training.checkpoint_files import Checkpoint
+from pert_jax.training.metrics import Row, read_metrics
+
+PREDICTIONS_FILE = "predictions.jsonl"
+TEST_PREDICTIONS_FILE, CONFUSION_FILE = "test_predictions.jsonl", "confusion.json"
+_SPLIT_NOTES = ("score_kind", "left_out_of_training", "shared_with_training")
+_FINGERPRINTED = {"data": "corpus or data set", "init_from": "starting model at init_from"}
+
+
+class RunFolder:
+    def __init__(self, folder: storage.Path) -> None:
+        self.folder, self.config = folder, run_layout.read_config(folder)
+        self.steps = saved_steps(folder / LATEST)
+        self.best_steps = saved_steps(folder / BEST)
+        self.has_started = run_layout.has_started(folder)
+        if (self.steps or self.best_steps) and not self.config:
+            raise InputError(f"{folder} has checkpoints but no {CONFIG_FILE}. Restore that file.")
+
+    @classmethod
+    @contextlib.contextmanager
+    def claimed(cls, folder: storage.Path) -> Iterator["RunFolder"]:
+        """Locks the folder for this job, and opens it on every host."""
+        with hosts.claim(folder):
+            home = hosts.run_on_all_hosts(lambda: cls(folder))
+            with home.undone_on_failure():
+                yield home
+
+    @property
+    def is_pretraining(self) -> bool:
+        return self.config.get("kind") == PRETRAINING
+
+    @property
+    def spec(self) -> ModelSpec:
+        return ModelSpec.from_json(self.config["spec"])
+
+    @property
+    def stored_settings(self) -> dict[str, Any]:
+        return run_layout.settings_in(self.config)
+
+    @property
+    def schedule(self) -> list[Stage]:
+        """A pretraining run's stages."""
+        return [Stage(**stage) for stage in self.config["schedule"]]
+
+    @property
+    def planned_steps(self) -> int:
+        """A pretraining run's length, or 0 if it is not known."""
+        return self.schedule[-1].last_step if self.schedule else 0
+
+    @property
+    def lanes(self) -> int:
+        """The lanes that its batches are read in, or 0 if it has not started."""
+        return self.config["lanes"] if self.has_started else 0
+
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.folder / FOLDER)
+
+    def settings(self, kind: type[Settings]) -> Settings:
+        """A user's own objective or task comes back as a `StoredPlugin`."""
+        return keys.updated(kind(), self.stored_settings)
+
+    def as_begun(self, settings: Any) -> Any:
+        """What is unset is worked out only once. Afterwards, the run's own values stand."""
+        if not self.has_started or self.config["kind"] != settings.kind:
+            return settings
+        now, stored = keys.values(settings), keys.values(self.settings(type(settings)))
+        unset = [name for name in ("data.seq_len", "best_score") if not now.get(name, True)]
+        unset += ["train.learning_rate"] * (settings.train.learning_rate is None)
+        if not (settings.train.steps or settings.train.epochs):
+            unset += ["train.steps", "train.epochs"]
+            unset += ["train.eval_every"] * (not settings.train.eval_every)
+        return keys.with_values(settings, {name: stored[name] for name in unset})
+
+    def check_settings(self, settings: Any, task: str) -> None:
+        """Refuses settings that would make the checkpoints mean something else."""
+        if not self.has_started:
+            return
+        if task != self.spec.task or self.config["kind"] != settings.kind:
+            self.refuse(f"task ({self.spec.task}, now {task})")
+        if refused := self._changes(settings, Resume.REFUSED):
+            self.refuse(refused)
+        before, now = self.config["train"]["keep_every"], settings.train.keep_every
+        kept = [step for step in self.steps if before and step % before == 0]
+        if lost := [step for step in kept if not now or step % now]:
+            raise InputError(
+                f"{self.folder} keeps step {lost[0]:,} for good, and train.keep_every={now} would "
+                f"delete it. Set --config.train.keep_every={before}, or first move such "
+                f"steps out of {LATEST}/."
+            )
+
+    def check_schedule(self, settings: Any, steps: int) -> bool:
+        """Whether it has changed. It must have steps left to act on, or the records would lie."""
+        changes = self._changes(settings, Resume.ANNOUNCED) if self.has_started else ""
+        if changes:
+            if (done := self.steps[-1] if self.steps else steps) >= steps:
+                self.refuse(f"{changes}, and it has already trained {done:,} steps")
+            say(f"Continuing with another {changes}.")
+        return bool(changes)
+
+    def _changes(self, settings: Any, kind: Resume) -> str:
+        changes = keys.changed_keys(self.settings(type(settings)), settings)
+        return " and ".join(words for _, resume, words in changes if resume is kind)
+
+    def config_writer(
+        self,
+        settings: Any,
+        spec: ModelSpec,
+        tokenizer: Tokenizer,
+        sources: Mapping[str, str],
+        schedule: Sequence[Stage] = (),
+        lanes: int = 1,
+    ) -> Callable[[], None]:
+        """Returns the function that writes config.json and the tokenizer. Every host calls it.
+
+        `sources` are the fingerprints of "data", and of whatever else training reads. A run that
+        has begun refuses a change to any of them.
+        """
+        fingerprints = {"tokenizer": tokenizer.vocabulary_fingerprint, **sources}
+        if self.has_started:
+            for what, before in self.config["fingerprints"].items():
+                if fingerprints.get(what) != before:
+                    self.refuse(_FINGERPRINTED.get(what, what))
+        config = {
+            "format_version": FORMAT_VERSION,
+            "format": "run",
+            "kind": settings.kind,
+            "recipe": settings.origin.recipe,
+            **keys.to_json(settings, settings.origin),
+            "spec": dataclasses.asdict(spec),
+            "fingerprints": fingerprints,
+            "schedule": [dataclasses.asdict(stage) for stage in schedule],
+            "lanes": lanes,
+        }
+
+        def write() -> None:
+            if not self.has_started:
+                tokenizer.save(self.folder / FOLDER)
+            storage.write_json(self.folder / CONFIG_FILE, config)
+
+        return lambda: hosts.on_leader(write)
+
+    @contextlib.contextmanager
+    def undone_on_failure(self) -> Iterator[None]:
+        """A resume that fails before it has saved leaves the run described as it was."""
+        if not (self.has_started and hosts.is_leader()):
+            yield
+            return
+        config, corpora = (self.folder / CONFIG_FILE).read_bytes(), self._corpus_folders()
+        try:
+            yield
+        except Interrupted:
+            raise
+        except Exception as error:
+            with contextlib.suppress(OSError, PertError):  # The first error is the one to report.
+                if RunFolder(self.folder)._has_nothing_after(self):
+                    self._put_back(config, corpora if isinstance(error, InputError) else None)
+            raise
+
+    def _has_nothing_after(self, before: "RunFolder") -> bool:
+        return self.steps[-1:] <= before.steps[-1:] and self.best_steps <= before.best_steps
+
+    def _put_back(self, config: bytes, corpora: set[storage.Path] | None) -> None:
+        if (self.folder / CONFIG_FILE).read_bytes() != config:
+            storage.write_bytes(self.folder / CONFIG_FILE, config)
+        for made in sorted(self._corpus_folders() - corpora) if corpora is not None else ():
+            storage.remove_folder(made)
+
+    def _corpus_folders(self) -> set[storage.Path]:
+        """The corpora that the run has prepared, and their packed sequences."""
+        entries = storage.visible_entries(self.folder)
+        homes = {each for each in entries if each.name.startswith(CORPUS_FOLDER) and each.is_dir()}
+        return homes | {x for home in homes for x in home.iterdir() if x.name.startswith("rows-")}
+
+    def model(self, step: int | None = None) -> SavedModel:
+        found = self.checkpoint(step)
+        step, params = found.step, found.trees["params"]
+        rows = [row for row in read_metrics(self.folder) if row["step"] <= step]
+        scores = {
+            name.removeprefix("eval/"): value
+            for row in rows
+            for name, value in row.items()
+            if row["step"] == step and name.startswith("eval/")
+        }
+        history = {"settings": self.stored_settings, "step": step, "scores": scores}
+        history |= {"kind": self.config["kind"], **self._caveats(step, rows)}
+        spec, reached = self.spec, [x.seq_len for x in self.schedule if x.first_step < step]
+        if reached and not self.config["init_from"]:  # It may still be in a short stage.
+            spec = dataclasses.replace(spec, trained_positions=max(reached))
+        spec, params = spec.in_own_scale(params)
+        return SavedModel(str(self.folder), spec, self.tokenizer(), params, history)
+
+    def _caveats(self, step: int, rows: list[Row]) -> dict[str, Any]:
+        """Returns what a reader of this step's scores must know."""
+        if self.is_pretraining:
+            problem = chance.finding(rows, self.stored_settings, self.planned_steps)
+            return {"problem": problem} if problem else {}
+        file = self.folder / RESULTS_FILE
+        results = storage.read_json(file) if file.exists() else {}
+        names = [*_SPLIT_NOTES, *["problem"] * (results.get("step") == step)]
+        return legacy.score_kind(self.config) | {x: results[x] for x in names if x in results}
+
+    def checkpoint(self, step: int | None = None) -> Checkpoint:
+        """Without a `step`, the best or else the latest that is whole."""
+        saved = [(each, LATEST) for each in self.steps]
+        saved += [(each, BEST) for each in self.best_steps]
+        if not saved:
+            raise InputError(f"{self.folder} has no checkpoint yet. Let it train further.")
+        candidates = [(each, home) for each, home in saved if step in (None, each)]
+        if not candidates:
+            steps = ", ".join(map(str, sorted(dict(saved))))
+            raise InputError(f"{self.folder} has no step {step}. Choose one of: {steps}.")
+        while True:
+            each, home = candidates.pop()
+            try:
+                return checkpoint_files.read(self.folder / home, each, {"params": None})
+            except checkpoint_files.Damaged as damage:
+                if not candidates:
+                    raise
+                say(f"Warning: {damage.finding} Step {candidates[-1][0]:,} is used instead.")
+
+    def refuse(self, difference: str) -> None:
+        raise InputError(
+            f"{self.folder} holds a run with another {difference}. Repeat its settings to resume "
+            "it, or name a new --workdir."
+        )

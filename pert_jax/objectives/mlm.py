@@ -1,0 +1,99 @@
+"""BERT's masked language model. Shapes: b batch, k selected slots, n tokens, v vocabulary."""
+
+import dataclasses
+import math
+from typing import ClassVar, Self
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from pert_jax.data.layout import Layout, Noise, Tensor
+from pert_jax.errors import InputError
+from pert_jax.model.architecture import Architecture
+from pert_jax.model.dropout import Dropout
+from pert_jax.model.family import MASKED_LM
+from pert_jax.model.heads import VocabularyHead, at_slots
+from pert_jax.model.model import Batch, Heads, Model
+from pert_jax.objectives.objective import Objective, Shapes
+from pert_jax.objectives.selection import select, slot_count, to_slots
+from pert_jax.runtime import tensorflow as tf
+from pert_jax.settings.objectives import MlmSettings
+from pert_jax.tokenization.tokenizer import Tokenizer
+from pert_jax.training.criterion import Totals, cross_entropy, total
+
+
+@dataclasses.dataclass(frozen=True)
+class Mlm(Objective):
+    name = "mlm"
+    own_keys: ClassVar[tuple[str, ...]] = ("mlm",)
+    transformers_class = MASKED_LM
+    settings: MlmSettings
+    # The loss at chance. If it is 0, chance is a uniform guess over the vocabulary.
+    token_entropy: float = dataclasses.field(default=0.0, kw_only=True, compare=False)
+
+    def with_token_entropy(self, entropy: float) -> Self:
+        return dataclasses.replace(self, token_entropy=entropy)
+
+    @property
+    def selection_rate(self) -> float:
+        return self.settings.rate
+
+    def corrupt(self, layout: Layout, noise: Noise, tokenizer: Tokenizer) -> dict[str, Tensor]:
+        """Of the selected tokens, 80% become [MASK], 10% a random token, and 10% stay."""
+        if tokenizer.mask_id is None:
+            raise InputError("The vocabulary has no [MASK]. Add that line, or use objective=perlm.")
+        is_selected, positions, is_target = self.select_slots(layout, noise)
+        mask_draw, token_draw = tf.unstack(noise(2, layout.ids.shape[1]), axis=1)
+        random_ids = tf.cast(token_draw * tokenizer.size, tf.int32)
+        replacements = tf.where(mask_draw < 0.8, tokenizer.mask_id, random_ids)
+        return {
+            "input_ids": tf.where(is_selected & (mask_draw < 0.9), replacements, layout.ids),
+            "is_selected": is_selected,
+            "positions": positions,
+            "is_target": is_target,
+        }
+
+    def select_slots(self, layout: Layout, noise: Noise) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns [b, n] `is_selected`, and [b, k] `positions` and `is_target`."""
+        length, rate, unit = layout.ids.shape[1], self.settings.rate, self.settings.selection
+        if unit == "token":
+            layout = dataclasses.replace(layout, starts_word=layout.is_text)
+        span_weights = self.settings.span_weights if unit == "ngram" else (1.0,)
+        is_selected, _ = select(layout, noise, rate, span_weights)
+        return is_selected, *to_slots(is_selected, slot_count(length, rate))
+
+    def batch_shapes(self, seq_len: int) -> Shapes:
+        slots = (slot_count(seq_len, self.settings.rate),)
+        return {"positions": (slots, np.int32), "is_target": (slots, bool)}
+
+    def heads(self, size: Architecture, dtype: DTypeLike, rngs: nnx.Rngs) -> Heads:
+        return {"vocabulary_head": VocabularyHead(size, dtype, rngs)}
+
+    def loss(self, model: Model, batch: Batch, dropout: Dropout) -> Totals:
+        logits_bkv = token_logits(model, model.encode(batch, dropout), batch["positions"])
+        answers_bk = at_slots(batch["original_ids"], batch["positions"])
+        return self.totals(logits_bkv, answers_bk, batch["is_target"])
+
+    def totals(
+        self, logits_bkv: jax.Array, answers_bk: jax.Array, is_target_bk: jax.Array
+    ) -> Totals:
+        # Not argmax, which is slow over a vocabulary. A tie with another token is wrong.
+        is_answer_bkv = jax.nn.one_hot(answers_bk, logits_bkv.shape[-1], dtype=bool)
+        rivals_bk = logits_bkv.max(-1, where=~is_answer_bkv, initial=-math.inf)
+        is_right_bk = logits_bkv.sum(-1, where=is_answer_bkv) > rivals_bk
+        chance, count = self.token_entropy or math.log(logits_bkv.shape[-1]), is_target_bk.sum()
+        return {
+            "loss": total(cross_entropy(logits_bkv, answers_bk), is_target_bk),
+            "chance_loss": (chance * count, count),
+            "accuracy": total(is_right_bk, is_target_bk),
+        }
+
+    def answers(self, model: Model, batch: Batch) -> dict[str, jax.Array]:
+        return {"token": token_logits(model, model.encode(batch), batch["positions"]).argmax(-1)}
+
+
+def token_logits(model: Model, hidden_bnd: jax.Array, positions_bk: jax.Array) -> jax.Array:
+    embeddings_vd = model.encoder.token_table.embedding[...]
+    return model.vocabulary_head(at_slots(hidden_bnd, positions_bk), embeddings_vd)

@@ -1,0 +1,219 @@
+"""A pretraining run, from top to bottom: the config, the corpus, the model, and the loop."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+from jax.sharding import Mesh
+
+from pert_jax.data.corpus import CORPUS_FOLDER, PackedCorpus, open_corpus, token_entropy
+from pert_jax.data.stages import Curriculum, Stage
+from pert_jax.evaluators import Evaluator, as_hooks
+from pert_jax.formats.model import ModelSpec
+from pert_jax.formats.run_folder import RunFolder
+from pert_jax.formats.transformers_names import check_heads
+from pert_jax.model.architecture import Architecture
+from pert_jax.objectives.built_in import OBJECTIVES, objective_of, unused_keys
+from pert_jax.objectives.objective import Objective
+from pert_jax.pretraining import batches, defaults, messages
+from pert_jax.pretraining.held_out import held_out_evaluations
+from pert_jax.runtime import storage
+from pert_jax.runtime.console import say
+from pert_jax.settings import keys
+from pert_jax.settings.pretraining import CorpusSettings, PretrainSettings, ProbeSettings
+from pert_jax.tokenization.tokenizer import Tokenizer
+from pert_jax.training import hosts, loop
+from pert_jax.training.chance import StopAtChance
+from pert_jax.training.collapse import LossWatch
+from pert_jax.training.criterion import check_own_name
+from pert_jax.training.hooks import Callback, Evaluation, Logging
+from pert_jax.training.mesh import AnyMesh
+from pert_jax.training.metrics import Scores
+from pert_jax.training.recording import Checkpointing, FirstWrite, Profiling
+from pert_jax.training.rollbacks import CollapseGuard
+from pert_jax.training.run import Run
+from pert_jax.training.step import Trainer
+from pert_jax.transfer.starting_point import StartingPoint
+
+
+def pretrain(
+    settings: PretrainSettings,
+    folder: storage.Path,
+    callbacks: Sequence[Callback] = (),
+    evaluators: Sequence[Evaluator] = (),
+    probe: "Probe | None" = None,
+) -> Scores:
+    """Trains in `folder`, or resumes there. Returns the last line of metrics.jsonl."""
+    objective, mesh = objective_of(settings), hosts.start_job(settings)
+    with RunFolder.claimed(folder) as home:
+        # 1. The config. A run that has begun refuses a change that would spoil its checkpoints.
+        if not home.has_started:
+            check_own_name(settings.objective, OBJECTIVES)
+        settings = home.as_begun(keys.leaving_out(settings, unused_keys(objective), objective.name))
+        home.check_settings(settings, objective.name)
+        start = starting_point(settings, objective, home)
+
+        # 2. The corpus. The leader tokenises and packs it once, and then every host opens it.
+        lengths, where = curriculum(settings, objective).lengths, folder / CORPUS_FOLDER
+        data = probe.corpus_settings(where) if probe else settings.data
+        opening = functools.partial(open_corpus, data, lengths, start.tokenizer, where)
+        corpus = hosts.on_leader(opening) or opening(is_ready=True)
+        hosts.require_same(corpus.fingerprint, "the prepared corpus")
+        say(corpus.summary())
+        if not home.has_started:
+            settings = defaults.cut_to_max_epochs(settings, len(corpus.full_length))
+        stages = stages_of(settings, objective, corpus)
+        lanes = home.lanes or corpus.lane_count(settings.train.batch_size)
+
+        # 3. The model: its jitted step, its first weights, its batches and its evaluations.
+        run, spec = make_run(settings, objective, start, corpus, stages, mesh, lanes)
+        asked, settings = settings, dataclasses.replace(settings, train=run.trainer.settings)
+        home.check_schedule(settings, run.steps)
+        tokenizer = corpus.tokenizer()
+        evaluations = held_out_evaluations(settings, objective, corpus, run.trainer)
+        if probe:
+            evaluation, chosen = probe.evaluation(spec.architecture, tokenizer, start)
+            evaluations.append(evaluation)
+            settings = dataclasses.replace(settings, probe=chosen)
+        evaluations += as_hooks(evaluators, spec, tokenizer)
+        for evaluation in evaluations:
+            evaluation.at_start = settings.eval_at_start
+
+        inputs = {"data": corpus.fingerprint, **objective.fingerprints(tokenizer)}
+        hosts.require_same(inputs, "what the objective reads")
+        hosts.require_same(start.fingerprints, "the model at init_from")
+        inputs |= start.fingerprints
+        write_config = home.config_writer(settings, spec, tokenizer, inputs, stages, lanes)
+        keys.say_chosen(asked, settings)
+        messages.announce(run.trainer, corpus, stages)
+        if not home.has_started:
+            _compile_and_check(run, objective, corpus)
+
+        # 4. The loop. It takes steps, and between them runs the hooks that are due, in this order.
+        run.loss_watch = LossWatch()
+        saver = Checkpointing(run, folder)
+        saver.resume()
+        guard = CollapseGuard(run, saver, settings.collapse_patience, settings.max_rollbacks)
+        stop_at_chance = StopAtChance(run, keys.to_json(settings))
+        hooks = [
+            FirstWrite(write_config, saver.open, guard.record),
+            guard,
+            *evaluations,
+            Logging(evaluations, callbacks),
+            stop_at_chance,
+            saver,
+            Profiling(folder, settings.train.profile_steps),
+        ]
+        loop.train(run, hooks)
+        if error := stop_at_chance.error(run):
+            raise error
+        messages.conclude(run, folder, evaluations, guard.rollbacks)
+    return run.log.rows[-1] if run.log.rows else {}
+
+
+def make_run(
+    settings: PretrainSettings,
+    objective: Objective,
+    start: StartingPoint,
+    corpus: PackedCorpus,
+    stages: Sequence[Stage],
+    mesh: Mesh,
+    lanes: int = 1,
+) -> tuple[Run, ModelSpec]:
+    """Returns a run at step 0, and the description of its model. Nothing is computed yet."""
+    tokenizer, sequences = corpus.tokenizer(), corpus.full_length
+    config = start.architecture(tokenizer)
+    spec = _spec(settings, objective, config, start.trained_positions)
+    objective = objective.with_token_entropy(token_entropy(sequences))
+    trainer = make_trainer(settings, objective, config, stages[-1].last_step, mesh)
+    run = Run(
+        trainer,
+        functools.partial(start.params, trainer.model, spec, tokenizer, settings.seed, sequences),
+        functools.partial(batches.training, settings, objective, corpus, stages, mesh, lanes),
+        {stage.last_step: batches.abstract(objective, stage, mesh) for stage in stages},
+    )
+    return run, spec
+
+
+def make_trainer(
+    settings: PretrainSettings,
+    objective: Objective,
+    config: Architecture,
+    steps: int,
+    mesh: AnyMesh,
+) -> Trainer:
+    rate = defaults.learning_rate(settings, config, steps)
+    trainer = Trainer(
+        config,
+        objective,
+        dataclasses.replace(settings.train, learning_rate=rate),
+        mesh,
+        steps=steps,
+        dropout=settings.model.dropout,
+        seed=settings.seed,
+        full_length=settings.data.seq_len,
+    )
+    check_heads(trainer.model.shapes, _spec(settings, objective, config))
+    return trainer
+
+
+def starting_point(
+    settings: PretrainSettings,
+    objective: Objective,
+    home: RunFolder | None = None,
+    corpus_folder: storage.Path | None = None,
+) -> StartingPoint:
+    """Finds where the model comes from: the run's folder, `init_from`, a teacher, or nothing."""
+    prepared = [*(name for name, _ in settings.data.sources), *filter(None, [corpus_folder])]
+    kind, teacher = objective.transformers_class, objective.teacher_model
+    return StartingPoint(settings, settings.data.seq_len, kind, home, teacher, prepared)
+
+
+def curriculum(settings: PretrainSettings, objective: Objective) -> Curriculum:
+    seq_len, batch_size = settings.data.seq_len, settings.train.batch_size
+    return Curriculum(settings.stages, seq_len, batch_size, objective.selection_rate)
+
+
+def stages_of(
+    settings: PretrainSettings, objective: Objective, corpus: PackedCorpus
+) -> list[Stage]:
+    """Returns the run's sequence lengths in turn. The paper's recipe has one stage."""
+    train = settings.train
+    steps = train.steps or math.ceil(train.epochs * len(corpus.full_length) / train.batch_size)
+    return curriculum(settings, objective).schedule(steps)
+
+
+class Probe(Protocol):
+    """Fine-tunes a copy of the model at intervals. tools/probe.py has the implementation."""
+
+    def corpus_settings(self, corpus_folder: storage.Path) -> CorpusSettings:
+        """Returns the run's, with a file of the task's texts in place of `probe:train`."""
+
+    def evaluation(
+        self, config: Architecture, tokenizer: Tokenizer, start: StartingPoint
+    ) -> tuple[Evaluation, ProbeSettings]:
+        """Returns its hook, and its settings with every unset value worked out."""
+
+
+def _spec(
+    settings: PretrainSettings, objective: Objective, config: Architecture, inherited: int = 0
+) -> ModelSpec:
+    return ModelSpec(
+        config,
+        objective.name,
+        settings.data.seq_len,
+        objective.labels,
+        transformers_class=objective.transformers_class,
+        trained_positions=max(settings.data.seq_len, inherited),
+    )
+
+
+def _compile_and_check(run: Run, objective: Objective, corpus: PackedCorpus) -> None:
+    """The compiler works in the background, while TensorFlow starts and the weights are drawn."""
+    try:
+        for batch in run.stages.values():
+            run.trainer.compile(batch)
+    finally:  # A faulty `corrupt` is the likelier cause of a failure to compile, so it is reported.
+        batches.check_corruption(objective, corpus)

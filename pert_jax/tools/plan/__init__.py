@@ -1,0 +1,1 @@
+"""What a run would need on some chips, without them."""

@@ -1,0 +1,126 @@
+"""A saved model's scores on new data: its objective's, or its task's."""
+
+import dataclasses
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+
+from pert_jax.data import pipeline
+from pert_jax.data.corpus import open_held_out, token_entropy
+from pert_jax.errors import InputError
+from pert_jax.finetuning.columns import TestSource
+from pert_jax.finetuning.embed.files import is_beir
+from pert_jax.finetuning.predicting import Predictor
+from pert_jax.formats.model import SavedModel
+from pert_jax.formats.privacy import WITHHELD
+from pert_jax.model.dropout import NO_DROPOUT
+from pert_jax.model.family import ENCODER, MASKED_LM
+from pert_jax.model.model import shapes_of
+from pert_jax.objectives.built_in import objective_of
+from pert_jax.objectives.mac import Mac
+from pert_jax.pretraining.batches import corruption, step_inputs
+from pert_jax.runtime import storage
+from pert_jax.runtime.console import say, with_progress
+from pert_jax.runtime.spool import Spool
+from pert_jax.settings import keys
+from pert_jax.settings.finetuning import FinetuneSettings, TaskOptions
+from pert_jax.settings.objectives import MacSettings
+from pert_jax.settings.overrides import Overrides, override, parsed
+from pert_jax.settings.pretraining import PretrainSettings
+from pert_jax.training import metrics
+from pert_jax.training.inference import Runner
+
+_MOST_SEQUENCES = 10_000
+_TOKENS_PER_BATCH = 2048  # On each device
+_UNSUPPORTED = {"unsupported_head", "unsupported_module"}  # `Predictor` says which.
+_AS_PUBLISHED = {"objective": "mlm", "mlm": {"selection": "token"}, "train": {"steps": 1}}
+
+
+def scores_on(
+    model: SavedModel, source: str, overrides: Overrides, plugins: Sequence[Any]
+) -> dict[str, float]:
+    if (kind := model.spec.transformers_class) == MASKED_LM or model.is_pretraining:
+        stored = model.history["settings"] if model.is_pretraining else _AS_PUBLISHED
+        settings = keys.updated(PretrainSettings(), stored)
+        # The format and the encoding were those of the training files.
+        length = model.spec.seq_len if "settings" in model.history else min(model.spec.seq_len, 512)
+        data = {"seq_len": length, "encoding": "", "format": ""}
+        settings = keys.updated(
+            settings, {"data": data, "stages": "", "eval_rows": _MOST_SEQUENCES}
+        )
+        objective = keys.with_code(settings.objective, plugins)
+        settings = dataclasses.replace(settings, objective=objective)
+        settings = override(_without_withheld(settings, model, overrides), overrides)
+        return _objective_scores(model, source, settings)
+    if kind == ENCODER and not model.spec.task and not model.history.keys() & _UNSUPPORTED:
+        raise InputError(f"{model.name} has no head, so it has no scores. Train or fine-tune it.")
+    return _task_scores(model, source, overrides, plugins)
+
+
+def _without_withheld(
+    settings: PretrainSettings, model: SavedModel, overrides: Overrides
+) -> PretrainSettings:
+    """An export keeps only the last part of a path, which must not be opened as if it were one."""
+    withheld, given = set(model.history.get(WITHHELD, ())), overrides.keys()
+    if "teacher" in withheld - given:
+        raise InputError(
+            f"{model.name} is scored against its teacher, {settings.teacher}, and an export does "
+            "not say where that is. Add --config.teacher=MODEL."
+        )
+    mac = settings.mac
+    source = "mac.synonyms" if mac.synonyms else "mac.embeddings" if mac.embeddings else "init_from"
+    if settings.objective != Mac.name or source not in withheld:
+        return settings
+    if given & {"mac.synonyms", "mac.embeddings"}:
+        return dataclasses.replace(settings, mac=MacSettings())
+    flag = "synonyms=FILE" if mac.synonyms else "embeddings=MODEL"
+    say(f"Similar words come from the model itself. For its run's, add --config.mac.{flag}.")
+    return dataclasses.replace(settings, mac=MacSettings(embeddings=model.name))
+
+
+def _objective_scores(
+    model: SavedModel, source: str, settings: PretrainSettings
+) -> dict[str, float]:
+    objective, seq_len = objective_of(settings), settings.data.seq_len
+    model.spec.architecture.check_length(seq_len)
+    structure = model.structure(objective.heads)
+    heads = {name: each for name, each in structure.shapes.items() if name != "encoder"}
+    if any(shapes_of(model.params.get(name, {})) != shapes_of(heads[name]) for name in heads):
+        raise InputError(f"{model.name} lacks a head of {objective.name}. Leave that override out.")
+    params = {name: model.params[name] for name in structure.shapes}
+    with tempfile.TemporaryDirectory() as scratch:
+        home = storage.path(scratch) / "corpus"
+        sequences = open_held_out(settings.data, source, model.tokenizer, home)
+        loss = objective.with_token_entropy(token_entropy(sequences)).loss
+        runner = Runner(
+            structure,
+            params,
+            lambda bound, batch: loss(bound, batch, NO_DROPOUT),
+            objective.teacher_weights,
+        )
+        size = runner.mesh.size * max(_TOKENS_PER_BATCH // seq_len, 1)
+        count, corrupt = (
+            min(settings.eval_rows, len(sequences)),
+            corruption(objective, model.tokenizer),
+        )
+        say(f"Scoring {count:,} of {len(sequences):,} sequences of {seq_len} tokens.")
+        batches = pipeline.evaluation_batches(sequences, corrupt, count, size, slice(0, size))
+    counted = with_progress(batches, "evaluate", "batches", len(batches))
+    return metrics.mean_scores(runner(step_inputs(objective, batch)) for batch in counted)
+
+
+def _task_scores(
+    model: SavedModel, source: str, overrides: Overrides, plugins: Sequence[Any]
+) -> dict[str, float]:
+    given = {name: parsed(FinetuneSettings(), name, x) for name, x in overrides.items()}
+    known = [f"data.{field.name}" for field in dataclasses.fields(TaskOptions)]
+    if other := given.keys() - set(known):
+        raise InputError(f"{min(other)} cannot change a trained model. Use: {', '.join(known)}.")
+    predictor = Predictor(model, {k.removeprefix("data."): v for k, v in given.items()}, plugins)
+    examples = predictor.read(TestSource(source) if is_beir(source) else source, "eval")
+    predictor.task.matched_label_names(examples)  # Refuses foreign labels before the work.
+    predictions = Spool(predictor.stream(examples))
+    predictor.say_truncated("--config.data.truncation")
+    if scores := predictor.score(examples, predictions):
+        return scores
+    raise InputError(f"{source} has no labels to score. Give it to `predict` instead.")

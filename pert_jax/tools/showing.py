@@ -1,0 +1,106 @@
+"""Examples through training's own pipeline, with a trained model's answers if there is one."""
+
+import contextlib
+import dataclasses
+import itertools
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pert_jax import pretrain
+from pert_jax.data import pipeline
+from pert_jax.data.corpus import CORPUS_FOLDER, PackedCorpus, as_prepared, open_corpus
+from pert_jax.data.lanes import lane_starts
+from pert_jax.errors import InputError
+from pert_jax.formats.run_folder import RunFolder
+from pert_jax.objectives.built_in import objective_of
+from pert_jax.objectives.objective import Objective
+from pert_jax.pretraining.batches import corruption, step_inputs
+from pert_jax.pretraining.examples import Example, unpack
+from pert_jax.reading.documents import BUILTIN
+from pert_jax.runtime import storage
+from pert_jax.runtime.console import say
+from pert_jax.settings.keys import with_code
+from pert_jax.settings.pretraining import PretrainSettings
+from pert_jax.tokenization.tokenizer import Tokenizer
+from pert_jax.tools.probe import TaskProbe
+from pert_jax.training.inference import Runner
+
+_BATCH_SIZE = 4  # With one lane, the stream of examples is the same at any batch size.
+_ALL = slice(0, _BATCH_SIZE)
+
+
+def run_settings(folder: storage.Path, plugins: Iterable[Any]) -> PretrainSettings:
+    """`plugins` hold the code of the run's objective, if it is a user's own."""
+    run = RunFolder(folder)
+    if not run.is_pretraining:
+        raise InputError(f"{folder} holds no pretraining run. Train first, or leave --workdir out.")
+    settings = run.settings(PretrainSettings)
+    return dataclasses.replace(settings, objective=with_code(settings.objective, plugins))
+
+
+def training_examples(
+    settings: PretrainSettings, folder: storage.Path | None, count: int
+) -> tuple[Tokenizer, list[Example]]:
+    """The first that training gets. With a run `folder`, they carry its model's answers."""
+    objective, full_size = objective_of(settings), settings.train.batch_size
+    with _opened(settings, objective, folder) as (corpus, runner):
+        stage, tokenizer = pretrain.stages_of(settings, objective, corpus)[0], corpus.tokenizer()
+        lanes = (folder and RunFolder(folder).lanes) or corpus.lane_count(full_size)
+        size = stage.batch_size if lanes > 1 else _BATCH_SIZE
+        starts = lane_starts(lanes, full_size, stage.batch_size // full_size)
+        corrupt, sequences = corruption(objective, tokenizer), corpus.train[stage.seq_len]
+        batches = pipeline.training_batches(
+            sequences, corrupt, settings.seed, size, 0, _ALL, starts
+        )
+        with contextlib.closing(batches):
+            return tokenizer, list(itertools.islice(_answered(objective, batches, runner), count))
+
+
+def held_out_examples(
+    folder: storage.Path, plugins: Iterable[Any], most_tokens: int
+) -> tuple[Tokenizer, list[Example]]:
+    """Returns the first examples that a run is scored on, with its model's answers."""
+    settings = dataclasses.replace(run_settings(folder, plugins), stages="")
+    objective = objective_of(settings)
+    count = min(settings.eval_rows, max(most_tokens // settings.data.seq_len, 1))
+    with _opened(settings, objective, folder) as (corpus, runner):
+        corrupt = corruption(objective, corpus.tokenizer())
+        batches = pipeline.evaluation_batches(corpus.held_out, corrupt, count, _BATCH_SIZE, _ALL)
+        return corpus.tokenizer(), list(_answered(objective, batches, runner))
+
+
+def _answered(
+    objective: Objective, batches: Iterable[pipeline.Batch], runner: Runner | None
+) -> Iterator[Example]:
+    for batch in batches:
+        inputs = step_inputs(objective, batch)
+        answers = runner(inputs) if runner else {}
+        yield from unpack(batch, {k: x[: len(inputs["input_ids"])] for k, x in answers.items()})
+
+
+@contextlib.contextmanager
+def _opened(
+    settings: PretrainSettings, objective: Objective, folder: storage.Path | None
+) -> Iterator[tuple[PackedCorpus, Runner | None]]:
+    """Nothing is written in `folder`."""
+    data, runner = settings.data, None
+    if not data.sources:
+        say("No corpus is named, so these come from the built-in one.")
+        data = dataclasses.replace(data, source=BUILTIN, max_unk_rate=1)
+    if folder:
+        run = RunFolder(folder)
+        model = run.model()
+        structure = model.structure(objective.heads)
+        if objective.name != model.spec.task or structure.shapes.keys() != model.params.keys():
+            raise InputError(f"The model in {folder} has other heads. Leave that override out.")
+        runner = Runner(structure, model.params, objective.answers)
+        trained = run.settings(PretrainSettings).data
+        if (data.sources, data.eval) == (trained.sources, trained.eval):
+            data = as_prepared(data, folder / CORPUS_FOLDER)
+    tokenizer = (model if folder else pretrain.starting_point(settings, objective)).tokenizer
+    with tempfile.TemporaryDirectory() as scratch:
+        home = storage.path(scratch) / CORPUS_FOLDER
+        data = TaskProbe(dataclasses.replace(settings, data=data)).corpus_settings(home)
+        lengths = pretrain.curriculum(settings, objective).lengths
+        yield open_corpus(data, lengths, tokenizer, home), runner

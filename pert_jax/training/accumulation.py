@@ -1,0 +1,90 @@
+"""One device's gradient over several microbatches.
+
+Both functions return the gradient of the summed loss, with the totals of all devices. The caller
+divides by the number of targets. `all_sum` adds a value up over the devices.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from pert_jax.model.model import Batch, Params
+from pert_jax.training.criterion import Totals
+
+AllSum = Callable[[Any], Any]
+
+
+def accumulated_gradients(
+    loss: Callable[[Params, Batch], Totals],
+    params: Params,
+    batch: Batch,
+    count: int,
+    all_sum: AllSum,
+) -> tuple[Params, Totals]:
+    """Gradient accumulation, for a loss that is a sum over sequences."""
+    gradients, totals = _sum_over_microbatches(
+        lambda x: _grad(loss)(params, x), params, batch, count
+    )
+    return gradients, all_sum(totals)
+
+
+def cached_gradients(
+    embed: Callable[[Params, Batch], Any],
+    loss: Callable[[Any], Totals],
+    params: Params,
+    batch: Batch,
+    count: int,
+    all_sum: AllSum,
+) -> tuple[Params, Totals]:
+    """Gradient caching (Gao et al. 2021), for a `loss` of the whole batch's embeddings.
+
+    Each microbatch runs once for the loss, and again to take its cotangents back to the weights.
+    """
+
+    def forward(microbatch: Batch) -> tuple[Any, Callable[[Any], tuple[Params]]]:
+        return jax.vjp(lambda weights: embed(weights, microbatch), params)
+
+    if count == 1:  # The activations fit, so one forward pass is enough.
+        embeddings, backward = forward(batch)
+        cotangents, totals = _grad(loss)(all_sum(embeddings))
+        return backward(cotangents)[0], totals
+    shapes = jax.eval_shape(embed, params, batch)
+    embeddings, _ = _sum_over_microbatches(lambda x: (embed(params, x), {}), shapes, batch, count)
+    cotangents, totals = _grad(loss)(all_sum(embeddings))
+    gradients, _ = _sum_over_microbatches(
+        lambda x: (forward(x)[1](cotangents)[0], {}), params, batch, count
+    )
+    return gradients, totals
+
+
+def _grad(loss: Callable[..., Totals]) -> Callable[..., tuple[Any, Totals]]:
+    def summed(*arguments: Any) -> tuple[jax.Array, Totals]:
+        totals = loss(*arguments)
+        return totals["loss"][0], totals
+
+    return jax.grad(summed, has_aux=True)
+
+
+def _sum_over_microbatches(
+    function: Callable[[Batch], tuple[Any, Totals]], like: Any, batch: Batch, count: int
+) -> tuple[Any, Totals]:
+    """Sums both results of `function`. The first has the shapes of `like`."""
+    if count == 1:
+        return function(batch)
+
+    def add(sums: Any, microbatch: Batch) -> tuple[Any, Totals]:
+        values, totals = function(microbatch)
+        return jax.tree.map(jnp.add, sums, values), totals
+
+    microbatches = jax.tree.map(lambda x: _split(x, count), batch)
+    sums, totals = jax.lax.scan(add, optax.tree.zeros_like(like), microbatches)
+    return sums, jax.tree.map(jnp.sum, totals)
+
+
+def _split(values: jax.Array, count: int) -> jax.Array:
+    """Reshapes [batch, ...] to [count, microbatch, ...]. Zeros pad the last microbatch."""
+    padded = jnp.pad(values, [(0, -len(values) % count), *[(0, 0)] * (values.ndim - 1)])
+    return padded.reshape(count, -1, *values.shape[1:])

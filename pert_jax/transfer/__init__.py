@@ -1,0 +1,1 @@
+"""The model that a run starts from: trained, with a new vocabulary, from a teacher, or new."""

@@ -1,0 +1,168 @@
+"""Models by name, from a stand-in hub on loopback."""
+
+import hashlib
+import http.server
+import json
+import shutil
+import threading
+import types
+from urllib.parse import unquote
+
+import numpy as np
+import pytest
+from huggingface_hub import constants
+from huggingface_hub.utils import _http
+from published_models import publish
+from toy_runs import run, weights
+
+from pert_jax.errors import InputError, Interrupted
+from pert_jax.formats.opening import open_model
+from pert_jax.tokenization.tokenizer_files import load_tokenizer
+
+NAME, NEW, OLD = "someone/encoder", "a" * 40, "b" * 40
+REVISIONS = {"main": NEW, NEW: NEW, "v1": OLD, "refs/pr/1": OLD, OLD: OLD}
+EMBEDDER = {
+    "modules.json": [
+        {"path": "", "type": "sentence_transformers.models.Transformer"},
+        {"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"},
+    ],
+    "1_Pooling/config.json": {"pooling_mode_cls_token": True},
+    "sentence_bert_config.json": {"max_seq_length": 48},
+    "config_sentence_transformers.json": {"prompts": {"query": "query: "}},
+}
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        status, headers, body = self.answer()
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+    def answer(self):
+        name, _, rest = self.path[1:].partition("/resolve/")
+        revision, _, filename = rest.partition("/")
+        if name != NAME:
+            gated = name == "someone/gated"
+            return 401, {"X-Error-Code": "GatedRepo" if gated else "RepoNotFound"}, b""
+        if not (commit := REVISIONS.get(unquote(revision))):
+            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+        if status := self.server.fails(self.command, filename):
+            return status, {}, b""
+        file, headers = self.server.folder / commit / filename, {"X-Repo-Commit": commit}
+        if not file.exists():
+            absent = headers | {"X-Error-Code": "EntryNotFound"}
+            return 404, {} if self.server.is_mirror else absent, b""
+        body = file.read_bytes()
+        return 200, headers | {"ETag": hashlib.sha1(body).hexdigest()}, body
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def commits(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hub")
+    publish(folder / OLD, "roberta", "", num_hidden_layers=1)
+    (publish(folder / NEW, "bert", "") / "1_Pooling").mkdir()
+    for name, content in EMBEDDER.items():
+        (folder / NEW / name).write_text(json.dumps(content))
+    return folder
+
+
+@pytest.fixture
+def hub(commits, tmp_path, monkeypatch):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.folder, server.fails, server.is_mirror = commits, lambda *_: 0, False
+        address = f"http://127.0.0.1:{server.server_port}"
+        url = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        # The library would wait 23 seconds between its retries.
+        clock = types.SimpleNamespace(**vars(_http.time) | {"sleep": lambda _: None})
+        monkeypatch.setattr(_http, "time", clock)
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def assert_is_whole(model):
+    options = model.spec.options
+    assert (options["pooling"], options["query_prefix"]) == ("cls", "query: ")
+    assert model.spec.seq_len == 48
+
+
+@pytest.mark.parametrize(
+    ("file", "method", "status"),
+    [
+        *((file, "HEAD", 503) for file in EMBEDDER),
+        ("tokenizer_config.json", "HEAD", 429),
+        ("model.safetensors", "GET", 500),
+        ("config.json", "HEAD", 502),
+    ],
+)
+def test_a_file_that_the_hub_fails_to_send_is_not_taken_for_absent(hub, file, method, status):
+    hub.fails = lambda *request: status * (request == (method, file))
+    with pytest.raises(Interrupted, match=f"{file} .HTTP {status}.*same command"):
+        open_model(NAME)
+    hub.fails = lambda *_: 0
+    assert_is_whole(open_model(NAME))
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_model_that_was_loaded_once_needs_no_hub(hub, is_mirror, monkeypatch):
+    hub.is_mirror = is_mirror
+    open_model(NAME)
+    hub.fails = lambda *_: 503
+    assert_is_whole(open_model(NAME))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_is_whole(open_model(NAME))
+
+
+def test_offline_a_model_that_was_fetched_in_part_is_refused(hub, monkeypatch):
+    hub.fails = lambda _, file: 503 * (file == "modules.json")
+    with pytest.raises(Interrupted):
+        open_model(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match="no record of modules.json"):
+        open_model(NAME)
+
+
+@pytest.mark.parametrize("load", [open_model, load_tokenizer])
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("someone/gated", "is gated.*hf auth login"),
+        ("someone/private", "Check the name.*private.*hf auth login"),
+        (f"{NAME}@v2", "has no revision 'v2'"),
+    ],
+)
+def test_a_refusal_by_the_hub_gets_its_own_advice(hub, load, name, advice):
+    with pytest.raises(InputError, match=advice):
+        load(name)
+
+
+@pytest.mark.parametrize("revision", ["v1", "refs/pr/1", OLD])
+def test_a_revision_is_loaded_and_recorded(hub, commits, tmp_path, revision):
+    name = f"{NAME}@{revision}"
+    assert_is_whole(open_model(NAME))
+    run("export", name, tmp_path / "out")
+    assert np.array_equal(weights(tmp_path / "out"), weights(commits / OLD))
+    assert load_tokenizer(name).is_byte_level
+    shutil.rmtree(tmp_path / "cache")  # As on another machine
+    run("export", tmp_path / "out", tmp_path / "again")
+    assert f"`{name}` at commit `{OLD}`" in (tmp_path / "again/README.md").read_text()
+
+
+def test_a_folder_with_an_at_sign_is_a_folder(hub, commits, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(commits / NEW, f"{NAME}@v1")
+    assert_is_whole(open_model(f"{NAME}@v1"))
