@@ -69,7 +69,7 @@ def _blockwise(
     window: int | None,
     dropout: Dropout,
 ) -> jax.Array:
-    """One head's block of queries at a time. The backward pass computes its logits again."""
+    """Takes one head's block of queries at a time. The backward pass recomputes the logits."""
     length = segment_ids.shape[1]
     segments_cbn = _chunked(segment_ids, 1, _QUERY_BLOCK, _OUTSIDE).swapaxes(0, 1)
     starts_c = _QUERY_BLOCK * jnp.arange(len(segments_cbn))

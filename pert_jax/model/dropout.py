@@ -23,13 +23,13 @@ class Dropout:
     seeds: Any = None
 
     def fork(self, number: int) -> "Dropout":
-        """An independent stream. Each place that drops uses its own."""
+        """Returns an independent stream. Each place that drops uses its own."""
         if not self.rate:
             return self
         return Dropout(self.rate, _mix(self.seeds ^ _mix(np.array([number + 1], np.uint32))))
 
     def skip(self, vectors: jax.Array) -> "Dropout":
-        """For a part of an array: it drops as the whole would, after that many vectors."""
+        """Returns the dropout of the part of an array that starts after so many vectors."""
         return Dropout(self.rate, self.seeds + vectors.astype(jnp.uint32)) if self.rate else self
 
     def __call__(self, x: jax.Array) -> jax.Array:

@@ -52,7 +52,7 @@ class Encoder(nnx.Module):
         return self.finish(self._lowest_layers(self.config.layers, *inputs, dropout=dropout))
 
     def with_last_projections(self, *inputs: jax.Array, dropout: Dropout) -> tuple[jax.Array, ...]:
-        """[b, n, d] the hidden states, and the last layer's queries, keys and values, unrotated.
+        """Returns [b, n, d] hidden states, and the last layer's unrotated queries, keys and values.
 
         `inputs` are the four arrays of a call.
         """
@@ -78,15 +78,15 @@ class Encoder(nnx.Module):
         return x_bnd
 
     def embed(self, ids_bn: jax.Array, types_bn: jax.Array, positions_bn: jax.Array) -> jax.Array:
-        """[b, n, d] the first layer's input."""
+        """Returns the first layer's [b, n, d] input."""
         raise NotImplementedError
 
     def finish(self, x_bnd: jax.Array) -> jax.Array:
-        """The hidden states, from the last layer's output."""
+        """Turns the last layer's output into the hidden states."""
         return x_bnd
 
     def pool(self, hidden_bnd: jax.Array, segment_ids: jax.Array) -> jax.Array:
-        """[b, n, d] what a classifier of whole texts reads, at each text's first token."""
+        """Returns [b, n, d]. A classifier of whole texts reads it at each text's first token."""
         raise NotImplementedError
 
 

@@ -51,10 +51,10 @@ class Family(abc.ABC):
     architecture: ClassVar[type[Architecture]] = Architecture
     mlp_matrices: ClassVar[int] = 2
 
-    class_prefix: ClassVar[str]  # Of its transformers classes
-    encoder_prefix: ClassVar[str]  # Of the encoder's tensors, in a class that has a head
-    encoder_names: ClassVar[Mapping[str, str]]  # For each part of a module's path
-    head_names: ClassVar[Mapping[str, str]]  # For a module's whole path
+    class_prefix: ClassVar[str]  # Such as "Bert" in BertModel
+    encoder_prefix: ClassVar[str]  # A class with a head puts it before the encoder's tensors.
+    encoder_names: ClassVar[Mapping[str, str]]  # transformers' name for each part of a path
+    head_names: ClassVar[Mapping[str, str]]  # transformers' name for a head module's whole path
     # The kinds whose encoder has no pooler, with the layer that takes its place if one does
     pooler_names: ClassVar[Mapping[str, str | None]] = {TOKENS: None, SPANS: None}
     classifier_names: ClassVar[Mapping[str, str]] = {SPANS: "qa_outputs"}  # Unless "classifier"
@@ -93,7 +93,7 @@ class Family(abc.ABC):
         return dataclasses.replace(self.config, layers=count)
 
     def padded_by(self, pad_id: int) -> Architecture:
-        """For a tokenizer with this padding id."""
+        """Returns the architecture for a tokenizer with this padding id."""
         return self.config
 
     @property
@@ -102,7 +102,7 @@ class Family(abc.ABC):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], source: str) -> Architecture:
-        """From transformers' config.json. An option that is not implemented is refused."""
+        """Reads transformers' config.json. An option that is not implemented is refused."""
         for key, allowed in cls.fixed_options.items():
             if config.get(key) not in (None, *allowed):
                 raise cls.refusal(source, key, config[key])
@@ -132,7 +132,7 @@ class Family(abc.ABC):
         return cls.class_prefix + kind.removeprefix("Bert")
 
     def tensor_name(self, path: Path, kind: str) -> str | None:
-        """transformers' name for a weight. None if the class of this kind does without it."""
+        """Returns transformers' name for a weight, or None if this kind of class lacks it."""
         *module, leaf = path
         name: str | None
         if module == ["head", "classifier"]:
@@ -152,14 +152,14 @@ class Family(abc.ABC):
         return [None] * self.config.layers
 
     def training_flops(self, batch_size: int, length: int) -> float:
-        """The encoder's matmuls, forward and backward, with nothing recomputed."""
+        """Counts the encoder's matmuls, forward and backward, with nothing recomputed."""
         config = self.config
         weights = 4 * config.hidden**2 + self.mlp_matrices * config.hidden * config.intermediate
         keys = sum(length if x is None else min(2 * x + 1, length) for x in self.windows)
         return 6.0 * batch_size * length * (config.layers * weights + 2 * keys * config.hidden)
 
     def activations(self, length: int) -> list[int]:
-        """For each layer on a TPU, the values that a token keeps for the backward pass.
+        """Counts, for each layer on a TPU, the values that a token keeps for the backward pass.
 
         They are its input, Q, K, V, attention's output, the two norms' inputs and the MLP's input;
         a vector for each of the MLP's matrices; and for a short input, the attention weights.
@@ -177,7 +177,7 @@ def neighbour_offset(head: int) -> int:
 
 
 def lower_layers_passing_on(encoder: dict[str, Any], config: Architecture) -> list[dict[str, Any]]:
-    """The lower half of the layers, rescaled. At BERT's scale a head passes on next to nothing."""
+    """Scales the lower layers' values up, since at BERT's scale attention passes little on."""
     lower = [encoder["layers"][str(number)] for number in range(max(config.layers // 2, 1))]
     for layer in lower:
         layer["value"]["kernel"] *= config.hidden**-0.5 / INITIAL_SCALE

@@ -35,7 +35,7 @@ def initial_params(model: ModelDef, seed: int, given: Params | None = None) -> P
 def fresh_params(
     model: ModelDef, seed: int, init: str, seq_len: int, given: Params | None = None
 ) -> Params:
-    """For training from scratch at `seq_len`. `init` is the value of `model.init`."""
+    """Returns the weights of a model from scratch. `init` is the value of `model.init`."""
     params = initial_params(model, seed, given)
     if init == "neighbour":
         model.family.attend_to_neighbours(params["encoder"], seq_len)

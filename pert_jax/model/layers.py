@@ -96,7 +96,7 @@ def _no_promotion(arrays: Any, /, **_: Any) -> Any:
 
 
 def to_heads(layer: nnx.Linear, x_bnd: jax.Array, heads: int, use_bias: bool = True) -> jax.Array:
-    """[b, h, n, e]. Each matmul writes the layout that the next reads, so a TPU copies little."""
+    """Projects to [b, h, n, e], the layout that the next matmul reads, so a TPU copies little."""
     kernel_dhe = layer.kernel[...].astype(x_bnd.dtype).reshape(x_bnd.shape[-1], heads, -1)
     output_bhne = jnp.einsum("bnd,dhe->bhne", x_bnd, kernel_dhe)
     if layer.bias is None or not use_bias:
@@ -105,7 +105,7 @@ def to_heads(layer: nnx.Linear, x_bnd: jax.Array, heads: int, use_bias: bool = T
 
 
 def from_heads(layer: nnx.Linear, x_bhne: jax.Array) -> jax.Array:
-    """[b, n, d]."""
+    """Projects back to [b, n, d]."""
     _, heads, _, width = x_bhne.shape
     kernel_hed = layer.kernel[...].astype(x_bhne.dtype).reshape(heads, width, -1)
     output_bnd = jnp.einsum("bhne,hed->bnd", x_bhne, kernel_hed)
@@ -114,17 +114,17 @@ def from_heads(layer: nnx.Linear, x_bhne: jax.Array) -> jax.Array:
 
 @jax.vmap
 def segment_sums(values_n: jax.Array, segments_n: jax.Array) -> jax.Array:
-    """[b, n, ...] at each token, the sum over its segment."""
+    """Returns [b, n, ...]: at each token, the sum over its segment."""
     return jax.ops.segment_sum(values_n, segments_n, len(segments_n) + 1)[segments_n]
 
 
 def segment_means(values_bnd: jax.Array, segments_bn: jax.Array) -> jax.Array:
-    """[b, n, d] mean pooling in float32: at each token, the mean over its segment."""
+    """Mean pooling. Returns float32 [b, n, d]: at each token, the mean over its segment."""
     lengths_bn1 = segment_sums(jnp.ones_like(segments_bn), segments_bn)[..., None]
     return segment_sums(values_bnd.astype(jnp.float32), segments_bn) / lengths_bn1
 
 
 @jax.vmap
 def segment_maxima(values_n: jax.Array, segments_n: jax.Array) -> jax.Array:
-    """[b, n, ...] at each token, the maximum over its segment."""
+    """Returns [b, n, ...]: at each token, the maximum over its segment."""
     return jax.ops.segment_max(values_n, segments_n, len(segments_n) + 1)[segments_n]

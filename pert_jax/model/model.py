@@ -38,7 +38,7 @@ class Model(nnx.Module):
             setattr(self, name, head)
 
     def encode(self, batch: Batch, dropout: Dropout = NO_DROPOUT) -> jax.Array:
-        """[batch, tokens, hidden]. It uses `dropout.fork(0)`, so heads take forks from 1 on."""
+        """Returns [batch, tokens, hidden]. It uses `dropout.fork(0)`, so heads fork from 1 on."""
         inputs = {name: batch[name] for name in ENCODER_INPUTS}
         return self.encoder(**inputs, dropout=dropout.fork(0))
 
@@ -106,7 +106,7 @@ class ModelDef:
         return model
 
     def constructed_heads(self, seed: int) -> dict[Path, jax.Array]:
-        """The heads' weights, as their own constructors initialise them."""
+        """Returns the heads' weights, as their own constructors initialise them."""
         heads = nnx.Dict(self._make_heads(self.config, self.dtype, nnx.Rngs(seed)))
         return {_stored(path): x[...] for path, x in nnx.to_flat_state(nnx.state(heads))}
 

@@ -80,7 +80,7 @@ class Distill(Objective):
 def _state_errors(
     own_bnd: jax.Array, wanted_bnd: jax.Array, batch: Batch
 ) -> tuple[jax.Array, jax.Array]:
-    """[b, n] mean squared errors: the student's, and those of one answer for a whole sequence.
+    """Returns [b, n] mean squared errors: the student's, and a constant prediction's.
 
     A classifier reads an example's first token, so that one learns the example's mean.
     """
@@ -99,13 +99,13 @@ def _state_errors(
 
 
 def _relation_heads(*widths: int) -> int:
-    """The most that divide both widths, and are not too narrow."""
+    """Returns the most heads that divide both widths, and are not too narrow."""
     most = max(min(_MOST_HEADS, min(widths) // _NARROWEST_HEAD), 1)
     return max(count for count in range(1, most + 1) if math.gcd(*widths) % count == 0)
 
 
 def _relations(x_bnd: jax.Array, heads: int, segments_bn: jax.Array) -> jax.Array:
-    """[b, h, n, n] log probabilities of each token's attention to its own example."""
+    """Returns [b, h, n, n] log probabilities of each token's attention within its example."""
     x_bnhe = x_bnd.reshape(*x_bnd.shape[:2], heads, -1)
     logits_bhnn = jnp.einsum("bnhe,bmhe->bhnm", x_bnhe, x_bnhe, preferred_element_type=jnp.float32)
     is_same_b1nn = (segments_bn[:, :, None] == segments_bn[:, None, :])[:, None]

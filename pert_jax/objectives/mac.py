@@ -140,7 +140,7 @@ class Mac(Mlm):
 
 
 def _with_texts_swapped(layout: Layout, noise: Noise) -> tuple[Layout, dict[str, Tensor]]:
-    """Half of the pairs change places. With it come [b, n] facts about each token's example."""
+    """Swaps the two texts of half the pairs. Also returns [b, n] facts about each example."""
     place, length = layout.position_ids, layout.ids.shape[1]
     starts = tf.range(length) - place
     example, _ = runs(place == 0)  # Each token of padding is one of its own.
@@ -168,7 +168,7 @@ def _with_texts_swapped(layout: Layout, noise: Noise) -> tuple[Layout, dict[str,
 
 
 def _replaced(similar: SimilarWords, layout: Layout, choice: Tensor) -> tuple[Tensor, Tensor]:
-    """[b, n] the ids with every word replaced, and whether a token's word has a replacement."""
+    """Returns [b, n] ids with every word replaced, and which tokens have a replacement."""
     word, starts = runs(layout.starts_word | ~layout.is_text | (layout.position_ids == 0))
     first = tf.gather(starts, word)
     place = tf.reshape(tf.range(tf.size(word)), tf.shape(word)) - first
@@ -193,7 +193,7 @@ def _similar_words(mac: Mac, tokenizer: Tokenizer) -> SimilarWords:
 
 
 def _group_in(line: str) -> list[str]:
-    """The synonyms on a line of their file."""
+    """Returns the synonyms on a line of their file."""
     if code := _CILIN_CODE.match(line):
         line = "" if code[1] in ("#", "@") else line[code.end() :].strip()
     if re.match(r"\s*#+\s", line):  # A comment
@@ -228,7 +228,7 @@ def _synonyms(file: str, encoding: str, tokenizer: Tokenizer) -> SimilarWords:
 
 
 def _neighbours(name: str, tokenizer: Tokenizer) -> SimilarWords:
-    """By cosine. A piece that starts a word is replaced only by another that does."""
+    """Finds each piece's nearest by cosine. A word's first piece gets only first pieces."""
     model = open_model(name)
     if model.tokenizer.fingerprint != tokenizer.fingerprint:
         model = transferred(model, tokenizer)

@@ -8,7 +8,7 @@ from pert_jax.model.families.modernbert import ModernBert
 from pert_jax.runtime.console import say
 from pert_jax.settings.pretraining import PretrainSettings
 
-_ADAPTING_TOKENS = 4096  # In the step that `rate_times_hidden` is for
+_ADAPTING_TOKENS = 4096  # `rate_times_hidden` is stated for a step of this size.
 _MOST_ADAPTING_GAIN = 4  # From a larger batch. Beyond it the rate would pass pretraining's own.
 _SHORTEST_FITTED, _HIGHEST_FITTED = 300, 2.4e-3  # The steps and the rate at the rule's edges
 _SHALLOW_GAIN = 2.25

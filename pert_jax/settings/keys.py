@@ -64,14 +64,14 @@ class Origin:
 
 
 def key(default: Any, help: str, *, low: float = 0, **declared: Any) -> Any:
-    """A dataclass field. `declared` holds other fields of `Key`."""
+    """Declares a key, as a dataclass field. `declared` holds other fields of `Key`."""
     return dataclasses.field(default=default, metadata={"key": Key(help, low, **declared)})
 
 
 def declared_keys(
     settings: Any, prefix: str = "", inherited: Resume | None = None
 ) -> Iterator[tuple[str, Key, Any]]:
-    """Each key's dotted name, declaration and value. A plugin's own fields are keys too."""
+    """Yields each key's dotted name, declaration and value. A plugin's own fields are keys too."""
     for field in key_fields(settings):
         name, value = prefix + field.name, getattr(settings, field.name)
         declared = field.metadata.get("key", Key())
@@ -195,7 +195,7 @@ def say_chosen(asked: Any, found: Any) -> None:
 
 
 def with_code(stored: Any, plugins: Iterable[Any]) -> Any:
-    """A stored objective or task, ready to run. A user's own needs its code among `plugins`."""
+    """Returns a stored objective or task, ready to run. `plugins` hold users' own code."""
     if not isinstance(stored, StoredPlugin):
         return stored
     for plugin in plugins:

@@ -62,7 +62,7 @@ class Recipe(ConfigDict):
 
 
 def mark_shipped(config: ConfigDict, names: Iterable[str], recipe: str) -> None:
-    """The values of these dotted keys are ours, and belong to the config named `recipe`."""
+    """Marks these dotted keys as set by the shipped config `recipe`, and not by the user."""
     for name in names:
         section, _, leaf = name.rpartition(".")
         if isinstance(owner := config[section] if section else config, Recipe):
@@ -72,7 +72,7 @@ def mark_shipped(config: ConfigDict, names: Iterable[str], recipe: str) -> None:
 
 
 def _leaves(config: ConfigDict, prefix: str = "") -> Iterator[tuple[str, bool]]:
-    """Each dotted key, and whether its value is the user's."""
+    """Yields each dotted key, and whether its value is the user's."""
     for name, value in config.items():
         if isinstance(value, ConfigDict):
             yield from _leaves(value, f"{prefix}{name}.")
@@ -85,12 +85,12 @@ def load(kind: type[Settings], config: Config, overrides: Overrides | None = Non
 
 
 def load_any(kinds: tuple[type, ...], config: Config, overrides: Overrides | None = None) -> Any:
-    """Settings of one of `kinds`."""
+    """Returns settings of whichever of `kinds` the config is."""
     return override(read_settings(kinds, config), overrides or {})
 
 
 def plugins_in(*configs: Config | None) -> list[Any]:
-    """The objective or the task that each config sets: a name, or the user's own object."""
+    """Returns the objective or task of each config: a name, or the user's own object."""
     kinds = PretrainSettings, FinetuneSettings
     every = (read_settings(kinds, each) for each in configs if each is not None)
     return [each.objective if isinstance(each, PretrainSettings) else each.task for each in every]

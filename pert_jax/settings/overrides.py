@@ -74,7 +74,7 @@ def as_own(settings: Any, names: Collection[str]) -> Any:
 
 
 def alternative_to(name: str) -> str:
-    """Such as probe.train.epochs for probe.train.steps. It is empty for most keys."""
+    """Returns the key that this one replaces, such as train.epochs for train.steps, if any."""
     for pair in _ALTERNATIVES:
         for one, other in (pair, pair[::-1]):
             if name.endswith(one):

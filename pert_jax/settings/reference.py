@@ -87,7 +87,7 @@ def _shown(value: Any) -> str:
 
 
 def _keys(kind: type) -> Keys:
-    """A study's tasks are listed once, and they and the probe without fine-tuning's keys."""
+    """Lists a study's tasks once, and leaves out the fine-tuning keys of those and the probe."""
     found = {}
     for name, declared, default in declared_keys(kind()):
         section, _, inner = name.partition(".")

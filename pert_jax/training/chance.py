@@ -104,7 +104,7 @@ def _without_a_chance_loss(rows: Sequence[Row]) -> list[str]:
 
 
 def _recent(rows: Sequence[Row]) -> dict[str, float]:
-    """The mean of each training score over the last `_WINDOW` steps of this stage."""
+    """Returns the mean of each training score over the last `_WINDOW` steps of this stage."""
     last = rows[-1]
     latest = itertools.takewhile(
         lambda row: (

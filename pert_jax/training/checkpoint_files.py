@@ -37,7 +37,7 @@ class Damaged(InputError):
 class Checkpoint:
     step: int
     notes: dict[str, Any]  # Any JSON
-    trees: dict[str, Any]  # Of NumPy arrays: "params", and maybe "optimizer"
+    trees: dict[str, Any]  # "params" and maybe "optimizer", as trees of NumPy arrays
 
 
 def write(folder: storage.Path, checkpoint: Checkpoint) -> None:
@@ -84,7 +84,7 @@ def remove(folder: storage.Path, step: int) -> None:
 
 
 def remove_unfinished(folder: storage.Path) -> None:
-    """What killed jobs have left of their saves."""
+    """Removes the unfinished saves that killed jobs have left."""
     finished = set(map(str, saved_steps(folder)))
     for entry in storage.visible_entries(folder):
         if (
@@ -105,7 +105,7 @@ def set_aside(folder: storage.Path, step: int) -> storage.Path:
 
 
 def read_tree(folder: storage.Path, layout: Any = None) -> Any:
-    """NumPy arrays, from a local folder with a plain name."""
+    """Returns NumPy arrays. `folder` is local, and its path has no glob characters."""
     with legacy.merged_checkpoint(folder, _tree_handler().finalize) as whole:
         return _restore(whole, layout)
 

@@ -140,7 +140,7 @@ class Checkpoints:
 
 
 def _on_leader(trees: dict[str, Any]) -> dict[str, Any]:
-    """Some arrays at a time, so that a device never holds a whole optimiser state."""
+    """Copies a few arrays at a time, so that no device has to hold a whole optimiser state."""
     arrays, structure = jax.tree.flatten(trees)
     ends = itertools.accumulate(each.nbytes for each in arrays)
     copies: list[np.ndarray | None] = []

@@ -40,7 +40,7 @@ def join(has_tpu: bool) -> None:
 
 
 def join_options(has_tpu: bool) -> dict[str, Any] | None:
-    """The arguments of `jax.distributed.initialize`, or None for a job of one process."""
+    """Returns the arguments of `jax.distributed.initialize`, or None for a job of one process."""
     address, count, index = (os.environ.get(name, "") for name in _BY_HAND)
     # mpirun comes first, because inside a Slurm job it is the one that starts the processes.
     scheduler = next((x for x in (_OPEN_MPI, _SLURM) if os.environ.get(x[0], "1") != "1"), None)
@@ -83,7 +83,7 @@ def _explicit(address: str, count: str, index: str) -> dict[str, Any]:
 
 
 def _address_on_one_machine(scheduler: tuple[str, ...]) -> str:
-    """On loopback, at a port that follows from the job's name. Empty for several machines."""
+    """Returns a loopback address whose port follows from the job's name, on one machine."""
     environment = os.environ
     if scheduler is _OPEN_MPI:
         is_alone = environment.get("OMPI_COMM_WORLD_LOCAL_SIZE") == environment[_OPEN_MPI[0]]
@@ -96,7 +96,7 @@ def _address_on_one_machine(scheduler: tuple[str, ...]) -> str:
 
 
 def _tpu_hosts() -> int:
-    """GKE, Kaggle and Colab list them in the environment, and a Cloud TPU VM in its metadata."""
+    """Counts them. GKE, Kaggle and Colab list them in the environment, and a VM in metadata."""
     environment = os.environ
     if file := environment.get("TPU_PROCESS_ADDRESSES_PATH"):
         listed = pathlib.Path(file).read_text()

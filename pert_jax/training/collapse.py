@@ -17,10 +17,10 @@ class LossWatch:
 
     healthy_step: int = 0  # The last at which nothing was in doubt
     seq_len: int = 0  # Losses at two lengths do not compare, so each stage starts anew.
-    first: float = 0.0
-    seen: int = 0
-    usual: list[float] = dataclasses.field(default_factory=list)
-    doubtful: list[float] = dataclasses.field(default_factory=list)  # Since the healthy step
+    first: float = 0.0  # The stage's first loss
+    seen: int = 0  # The stage's healthy steps
+    usual: list[float] = dataclasses.field(default_factory=list)  # The latest healthy losses
+    doubtful: list[float] = dataclasses.field(default_factory=list)  # The losses since then
     excess: int = 0  # How many more of those were high than not
 
     def add(self, step: int, seq_len: int, loss: float, patience: int, is_end: bool) -> None:
@@ -45,11 +45,12 @@ class LossWatch:
             )
 
     def ceiling(self) -> float:
+        """Returns the highest loss that still counts as healthy."""
         losses = np.array(self.usual)
         usual = float(np.median(losses))
         if len(losses) < _FEWEST_USUAL:  # Too few to show how noisy the loss is
             return usual + max(_LEAST_RISE, abs(usual) / 2)
-        deviation = 1.48 * float(np.median(np.abs(losses - usual)))  # As a standard deviation
+        deviation = 1.48 * float(np.median(np.abs(losses - usual)))  # The MAD, as a deviation
         # A model that has learnt little cannot lose a quarter, even by falling back to chance.
         setback = min(usual / 4, (self.first - usual) / 3)
         return usual + max(_LEAST_RISE, 2 * deviation, setback)

@@ -20,13 +20,13 @@ class Chip:
     clock_hertz: float  # The peak, over the matrix units' operations per cycle
     units_per_chip: int  # What the number in a slice's type counts: chips, or cores
     base_utilisation: float  # The compiler's estimate for base, from the table in docs/plan.md
-    link_bytes: float  # That a chip can send each second, over all of its ICI or NVLink links
-    cores_per_chip: int  # Of the host's virtual CPUs, in Google Cloud's machines
+    link_bytes: float  # The bytes a second that a chip can send over its ICI or NVLink links
+    cores_per_chip: int  # The host's virtual CPUs for each chip, on Google Cloud
     network_bytes: float = 0  # The same as `link_bytes`, between machines of eight GPUs
 
     @property
     def topologies(self) -> dict[int, str]:
-        """By the number of chips."""
+        """The shape of each slice, by its number of chips."""
         if not self.generation:
             return {1 << power: "" for power in range(11)}
         return _CUBE_SHAPES if self.units_per_chip == 2 else _FLAT_SHAPES
@@ -86,7 +86,7 @@ class Slice:
 
     @property
     def bytes_per_second(self) -> float:
-        """What each chip can send in a collective."""
+        """The bandwidth of each chip in a collective."""
         chip = self.chip
         if not chip.generation:  # Past one machine, a ring crosses the network at each GPU's card.
             across = min(chip.link_bytes, _GPUS_PER_MACHINE * chip.network_bytes)

@@ -99,7 +99,7 @@ def _use_compile_cache() -> None:
 
 
 def _share_compile_cache(folder: storage.Path) -> None:
-    """Only one process writes the cache. In a folder of its own, it alone would skip compiling."""
+    """Only one host writes JAX's cache. Unless it is shared, only that host skips compiling."""
     if jax.default_backend() != "cpu" and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         _set_compile_cache(str(folder / COMPILE_CACHE_FOLDER))
 

@@ -43,7 +43,7 @@ def abstract_mesh(size: int) -> AbstractMesh:
 
 
 def in_use(mesh: AnyMesh) -> Any:
-    """A context in which attention can see the devices, and so choose its kernel."""
+    """Returns a context in which attention can see the devices, and so choose its kernel."""
     return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
 
 
@@ -52,7 +52,7 @@ def is_cpu(mesh: AnyMesh) -> bool:
 
 
 def has_bfloat16(mesh: AnyMesh) -> bool:
-    """In hardware. NVIDIA's cards have had it since compute capability 8.0, so a T4 has not."""
+    """NVIDIA's cards compute in bfloat16 from compute capability 8.0 on, so a T4 does not."""
     if not isinstance(mesh, Mesh):
         return True
     capability = str(getattr(mesh.devices.flat[0], "compute_capability", ""))
@@ -86,24 +86,24 @@ def abstract(weights: Any, mesh: AnyMesh, fsdp: bool = False) -> Any:
 
 
 def gather(part: jax.Array, spec: PartitionSpec) -> jax.Array:
-    """Inside `shard_map`: the whole of a weight that is stored as `spec` says."""
+    """All-gathers a weight that is sharded as `spec` says. It runs inside `shard_map`."""
     return jax.lax.all_gather(part, AXIS, axis=len(spec) - 1, tiled=True) if spec else part
 
 
 def reduce(gradient: jax.Array, spec: PartitionSpec) -> jax.Array:
-    """Inside `shard_map`: this device's part of the sum of every device's gradient."""
+    """Returns this device's shard of the sum of all gradients. It runs inside `shard_map`."""
     if not spec:
         return jax.lax.psum(gradient, AXIS)
     return jax.lax.psum_scatter(gradient, AXIS, scatter_dimension=len(spec) - 1, tiled=True)
 
 
 def padded_size(batch_size: int, mesh: AnyMesh) -> int:
-    """With the rows of padding that let the devices share it. They come last."""
+    """Rounds the batch up to a multiple of the devices. The rows of padding come last."""
     return batch_size + -batch_size % mesh.size
 
 
 def padding_note(batch_size: int, devices: int) -> str:
-    """Empty if the devices share the batch evenly."""
+    """Returns a sentence, unless the devices share the batch evenly."""
     if not (extra := -batch_size % devices):
         return ""
     whole = batch_size + extra
@@ -115,7 +115,7 @@ def padding_note(batch_size: int, devices: int) -> str:
 
 
 def host_rows(batch_size: int, mesh: Mesh) -> np.ndarray:
-    """The numbers of the rows that this host builds, of the padded batch."""
+    """Returns the indices of the rows of the padded batch that this host builds."""
     is_own = [each.process_index == jax.process_index() for each in mesh.devices]
     return np.flatnonzero(np.repeat(is_own, padded_size(batch_size, mesh) // mesh.size))
 

@@ -31,7 +31,7 @@ def read_rollbacks(folder: storage.Path) -> list[Rollback]:
 
 
 def summary(rollbacks: list[Rollback]) -> str:
-    """Empty if there are none."""
+    """Returns a warning, if there were any rollbacks."""
     if not rollbacks:
         return ""
     steps = ", ".join(f"{each.from_step:,}" for each in rollbacks)

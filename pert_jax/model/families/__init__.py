@@ -21,7 +21,7 @@ def family_of(config: Architecture) -> Family:
 
 
 def new_architecture(model: ModelSettings, vocab_size: int, seq_len: int) -> Architecture:
-    """For a model from scratch."""
+    """Returns the architecture of a model from scratch."""
     if model.hidden % model.heads:
         raise InputError(
             f"model.hidden ({model.hidden}) must be a multiple of model.heads ({model.heads})."
@@ -35,13 +35,13 @@ def new_architecture(model: ModelSettings, vocab_size: int, seq_len: int) -> Arc
 
 
 def stored_architecture(fields: Mapping[str, Any]) -> Architecture:
-    """From the JSON of a run folder or an export."""
+    """Reads the JSON of a run folder or an export."""
     values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
     return FAMILIES[fields["family"]].architecture(**values)
 
 
 def published_architecture(config: Mapping[str, Any], source: str) -> Architecture:
-    """From transformers' config.json. The oldest BERT configs name no type."""
+    """Reads transformers' config.json. The oldest BERT configs name no type."""
     name = str(config.get("model_type", Bert.name if "hidden_size" in config else "unknown"))
     if name not in FAMILIES:
         titles = ", ".join(family.title for family in _EVERY)
