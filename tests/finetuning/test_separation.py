@@ -4,7 +4,7 @@ import json
 import random
 
 import pytest
-from toy_runs import INPUTS, flags, run
+from toy_runs import INPUTS, run
 
 import pert_jax
 from pert_jax.errors import InputError
@@ -119,9 +119,7 @@ def test_a_split_column_gives_each_key_its_own_rows():
 
 def test_the_probes_corpus_has_no_dev_row(tmp_path):
     files = write(tmp_path / "a.jsonl", range(30)), write(tmp_path / "b.jsonl", range(20, 40))
-    keys = flags(
-        data__source="probe:train", probe__data__train=files[0], probe__data__eval=files[1]
-    )
+    keys = {"data.source": "probe:train", "probe.data.train": files[0], "probe.data.eval": files[1]}
     data = TaskProbe(load(PretrainSettings, "tiny", keys)).corpus_settings(
         storage.path(tmp_path / "corpus")
     )
