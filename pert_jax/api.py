@@ -16,8 +16,7 @@ from pert_jax.data.layout import Layout, Noise
 from pert_jax.errors import InputError
 from pert_jax.evaluators import Evaluator
 from pert_jax.finetuning import predicting
-from pert_jax.finetuning.classify.files import Text
-from pert_jax.finetuning.classify.task import Classify
+from pert_jax.finetuning.classify import Classify
 from pert_jax.finetuning.embed.task import Embed
 from pert_jax.finetuning.groups import GroupTask
 from pert_jax.finetuning.multilabel import Multilabel
@@ -27,6 +26,7 @@ from pert_jax.finetuning.regress import Regress
 from pert_jax.finetuning.results import require_learning
 from pert_jax.finetuning.run import finetune
 from pert_jax.finetuning.task import IGNORED, Feature, Task, examples_from_inputs, strings_in
+from pert_jax.finetuning.text_files import Text
 from pert_jax.finetuning.word_order.task import WordOrder
 from pert_jax.formats.model import SavedModel
 from pert_jax.model.architecture import Architecture

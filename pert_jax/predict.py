@@ -63,15 +63,14 @@ def main(argv: Sequence[str]) -> None:
     check(updated(TaskOptions(), given), "data.")
     say(f"Opening {arguments.model}.")
 
-    from pert_jax.finetuning.analysis import traced
-    from pert_jax.finetuning.prediction_files import as_array, as_lines
+    from pert_jax.finetuning.predicting import as_array, as_lines, with_inputs
     from pert_jax.formats.opening import open_to_run
     from pert_jax.tools.order_repair import predictor_of
 
     model = open_to_run(arguments.model, None, arguments.dtype)
     predictor = predictor_of(model, given, plugins_in(arguments.config))
     examples = predictor.read(arguments.file or "-")
-    lines = traced(predictor.task, examples, predictor.stream(examples))
+    lines = with_inputs(predictor.task, examples, predictor.stream(examples))
     if out is None:
         predictions = Spool(as_lines(lines, sys.stdout))
         sys.stdout.flush()

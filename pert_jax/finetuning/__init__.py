@@ -1,1 +1,1 @@
-"""The tasks, one folder each, and what runs them: fine-tuning and `predict`."""
+"""Fine-tuning and `predict`, and the tasks that they run. `tasks.py` lists those."""

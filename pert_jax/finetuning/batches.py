@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from pert_jax.finetuning.features import lengths_of
-from pert_jax.finetuning.task import Feature, Sampler
+from pert_jax.finetuning.task import Feature, Features, Sampler
 from pert_jax.runtime.console import Progress
 from pert_jax.training.mesh import host_rows, shard_batch
 
@@ -19,7 +19,7 @@ _TOKENS_PER_BATCH = 2048  # On each device, when predicting
 
 
 def training_batches(
-    features_of: Callable[[int], Sequence[Feature]],
+    features_of: Callable[[int], Features],
     sampler: Sampler,
     batch_size: int,
     seed: int,
@@ -31,7 +31,7 @@ def training_batches(
     """Yields this host's rows of each step, whose `batch_size` counts the sampler's items.
 
     Batches have one shape, so that the step compiles once. The rare step that outgrows it, late in
-    a long run or where each epoch has new features, gets one that is far roomier.
+    a long run or where each epoch has new features, gets one that is far larger.
     """
     count, size, first_lengths = sampler.count, sampler.size, lengths_of(features_of(0))
 
@@ -50,26 +50,26 @@ def training_batches(
         for step in steps_of(epoch)[skip:]:
             shape, rows = (height, width), pack(lengths[step], width)
             while len(rows) > shape[0] or lengths[step].max() > shape[1]:
-                shape = _roomier(shape, batch_size * size, max(longest, int(lengths.max())))
+                shape = _larger_shape(shape, batch_size * size, max(longest, int(lengths.max())))
                 rows = pack(lengths[step], shape[1])
             chosen = [[features[n] for n in step[x].tolist()] for x in rows]
             yield _collate(chosen, *shape, mesh, slots=rows if sampler.numbers_features else ())
         skip = 0
 
 
-def _roomier(shape: tuple[int, int], batch_size: int, longest: int) -> tuple[int, int]:
+def _larger_shape(shape: tuple[int, int], batch_size: int, longest: int) -> tuple[int, int]:
     height, width = shape
     return min(height + height // 2 + 1, batch_size), min(width + width // 2, max(longest, width))
 
 
 def outputs(
-    features: Sequence[Feature],
+    features: Features,
     forward: Callable[[dict], object],
     mesh: Mesh,
     longest: int,
     first_only: bool = False,
 ) -> list[np.ndarray]:
-    """Each feature's [tokens, outputs], in order. `forward` gives a whole batch's on every host.
+    """Returns each feature's [tokens, outputs]. `forward` gives a whole batch's on every host.
 
     With `first_only`, only the first token's are kept.
     """
@@ -96,7 +96,7 @@ def outputs(
 
 
 def pack(lengths: np.ndarray, width: int) -> list[list[int]]:
-    """The indices in each row. Longest first, each goes into the row that it fills best."""
+    """Returns the indices in each row, by best-fit decreasing bin packing."""
     rows: list[list[int]] = []
     rooms: list[tuple[int, int]] = []  # (free tokens, row), sorted
     for number, length in sorted(enumerate(lengths.tolist()), key=lambda each: -each[1]):

@@ -38,7 +38,7 @@ _BASE_STEPS = 100
 def completed(
     train: TrainSettings, task: Task, config: Architecture, examples: int, is_published: bool
 ) -> TrainSettings:
-    """With a learning rate and a length, for an epoch of so many `examples`.
+    """Fills in the learning rate and the length, for an epoch of so many `examples`.
 
     A model `is_published` unless it began from scratch here.
     """

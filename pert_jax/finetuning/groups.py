@@ -5,7 +5,7 @@ Shapes: b sequences, n tokens, e examples, t texts of one, d width.
 
 import abc
 import collections
-from collections.abc import Sequence
+import itertools
 from typing import Any
 
 import jax
@@ -15,14 +15,15 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from pert_jax.errors import InputError
-from pert_jax.finetuning.task import Example, Feature, Sampler, Task
+from pert_jax.finetuning.task import Examples, Features, Sampler, Task
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.dropout import Dropout
 from pert_jax.model.family import ENCODER
 from pert_jax.model.model import Batch, Heads, Model
+from pert_jax.runtime.spool import chunked
 from pert_jax.training.criterion import Totals
 
-_MOST_RETRIED = 4  # Batches' worth of examples that wait for a batch without their text
+_MOST_RETRIED = 4  # At most this many batches of examples wait for a batch without their text.
 
 
 class GroupTask(Task):
@@ -37,10 +38,10 @@ class GroupTask(Task):
 
     @abc.abstractmethod
     def batch_loss(self, vectors: jax.Array, targets: jax.Array, is_example: jax.Array) -> Totals:
-        """From [e, t, d], the first tokens' targets as [e, t, ...], and [e], false for padding."""
+        """`vectors` is [e, t, d], `targets` is [e, t, ...], and `is_example` is [e]."""
 
-    def may_share_batch(self, examples: Sequence[Example]) -> bool:
-        """Whether a batch may hold one text twice. If other rows are the negatives, it may not."""
+    def may_share_batch(self, examples: Examples) -> bool:
+        """Returns whether a batch may hold one text twice. With in-batch negatives, it may not."""
         return False
 
     def heads(self, size: Architecture, dtype: DTypeLike, rngs: nnx.Rngs) -> Heads:
@@ -49,10 +50,10 @@ class GroupTask(Task):
     def logits(self, model: Model, batch: Batch, dropout: Dropout) -> jax.Array:  # type: ignore[override]
         return model.encode(batch, dropout)
 
-    def training_features(self, examples: Sequence[Example]) -> Sequence[Feature]:
+    def training_features(self, examples: Examples) -> Features:
         return self.features(examples)
 
-    def sampler(self, examples: Sequence[Example], features: Sequence[Feature]) -> Sampler:
+    def sampler(self, examples: Examples, features: Features) -> Sampler:
         return GroupSampler(features, self.may_share_batch(examples))
 
     def microbatch_embeddings(self, model: Model, batch: Batch, dropout: Dropout) -> Any:
@@ -82,20 +83,17 @@ class GroupSampler(Sampler):
 
     numbers_features = True
 
-    def __init__(self, features: Sequence[Feature], may_repeat: bool) -> None:
-        texts = [(each.example, hash(each.input_ids.tobytes())) for each in features]
-        owners = np.array([owner for owner, _ in texts])
-        self.count = len(set(owners.tolist()))
-        self.size = len(owners) // self.count
-        if (owners != np.repeat(owners[:: self.size], self.size)[: len(owners)]).any() or (
-            len(owners) % self.count
-        ):
+    def __init__(self, features: Features, may_repeat: bool) -> None:
+        texts = ((each.example, hash(each.input_ids.tobytes())) for each in features)
+        owners, hashes = zip(*texts, strict=True)
+        sizes = [len(list(run)) for _, run in itertools.groupby(owners)]
+        self.count, self.size = len(sizes), sizes[0]
+        if len(set(sizes)) > 1 or len(set(owners)) < self.count:
             raise InputError("Give every example the same number of features, one after another.")
-        hashes = np.array([text for _, text in texts]).reshape(-1, self.size).tolist()
-        self._texts = [set() if may_repeat else set(each) for each in hashes]
+        self._texts = [set() if may_repeat else set(each) for each in chunked(hashes, self.size)]
 
     def steps(self, order: np.ndarray, batch_size: int) -> list[np.ndarray]:
-        """Each step's features. An example whose text is taken waits, until the epoch ends."""
+        """An example whose text is already in the batch waits for a later one of this epoch."""
         waiting, steps = collections.deque(order.tolist()), []
         for _ in range(-(-self.count // batch_size)):
             chosen: list[int] = []

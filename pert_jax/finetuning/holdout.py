@@ -16,7 +16,7 @@ _FEWEST = 5  # A rarer class needs all its examples for training.
 def split(
     examples: Sequence[Any], groups: Sequence[str], labels: Sequence[Sequence[str] | None] = ()
 ) -> tuple[list[Any], list[Any]]:
-    """Training and dev examples that have no group in common. With `labels`, it is stratified."""
+    """Returns training and dev examples with no group in common, stratified by any `labels`."""
     chosen = (any(labels) and _stratified(groups, labels)) or held_out(groups)
     if not chosen:
         raise InputError(
@@ -32,7 +32,7 @@ def _stratified(groups: Sequence[str], labels: Sequence[Sequence[str] | None]) -
     counts = collections.Counter(label for each in labels for label in each or ())
     rarest: dict[str, tuple[float, str]] = {}
     for group, each in zip(groups, labels, strict=True):
-        # Those with none come last, and the unlabelled ones after them.
+        # Rows with no class form a stratum, and unlabelled rows form another.
         found = [(counts[x], x) for x in each or ()] or [(len(groups) + 1 + (each is None), "")]
         rarest[group] = min(*found, rarest.get(group, (math.inf, "")))
     strata = collections.defaultdict(list)
@@ -44,7 +44,7 @@ def _stratified(groups: Sequence[str], labels: Sequence[Sequence[str] | None]) -
 
 
 def held_out(groups: Sequence[str], share: float = _SHARE) -> set[str]:
-    """Whole groups that together hold about a tenth of the examples, given each one's group.
+    """Returns whole groups that hold about a tenth of the examples, given each one's group.
 
     The choice depends on the groups alone, not on their order. At least one is left to train on.
     """

@@ -14,8 +14,8 @@ Counts = collections.Counter[str]
 _MOST_SHOWN = 15
 
 
-def counted(every: Iterable[Sequence[str] | None]) -> Counts:
-    """From each example's labels."""
+def counted(every: Iterable[Iterable[str] | None]) -> Counts:
+    """`every` has each example's labels, or None for an unlabelled one."""
     return collections.Counter(label for labels in every for label in labels or ())
 
 
@@ -38,9 +38,9 @@ def describe(by_split: Mapping[str, Counts]) -> None:
             )
 
 
-def merged_spellings(counts: Counts) -> dict[str, str]:
-    """The commonest spelling of each training label that also has another."""
-    usual, renamed = dict[str, str](), {}
+def merged_spellings(every: Iterable[Iterable[str] | None]) -> dict[str, str]:
+    """Maps each rarer spelling of a training label to the commonest one."""
+    counts, usual, renamed = counted(every), dict[str, str](), {}
     for label in sorted(counts, key=lambda label: (-counts[label], label)):
         # A data set that declares its classes means each of them.
         name = label if isinstance(label, ClassName) else usual.setdefault(_spelling(label), label)
@@ -53,7 +53,7 @@ def merged_spellings(counts: Counts) -> dict[str, str]:
 
 
 def for_head(found: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
-    """A new model's labels: in the order of a `known` head that has them all, to keep it."""
+    """Returns a new model's labels. If a `known` head has them all, its order is kept."""
     if set(found) <= set(known):
         return tuple(known)
     ours = {label.casefold(): label for label in found}
@@ -66,7 +66,7 @@ def for_head(found: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
 def match(
     counts: Counts, known: Sequence[str], note: Callable[[str], None], by_index: bool = True
 ) -> dict[str, str]:
-    """The model's name for each of a file's labels. One that the model lacks keeps its own."""
+    """Returns the model's name for each of a file's labels. One that it lacks keeps its own."""
     spellings, names = _by_spelling(known), {label: label for label in counts.keys() & set(known)}
     for label in counts.keys() - names.keys():
         if len(alike := spellings.get(_plain(label), [])) == 1:

@@ -1,18 +1,26 @@
-"""Runs a fine-tuned model on this host's devices."""
+"""Runs a fine-tuned model on this host's devices, and writes its predictions as they come."""
 
 import copy
 import dataclasses
 import itertools
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from pert_jax.errors import InputError
 from pert_jax.finetuning import batches
-from pert_jax.finetuning.columns import Split
-from pert_jax.finetuning.coverage import check_unknowns, spread_over
-from pert_jax.finetuning.task import Example, Feature, Prediction, Task, read_examples
+from pert_jax.finetuning.features import check_unknowns, spread_over
+from pert_jax.finetuning.task import (
+    Examples,
+    Features,
+    Prediction,
+    Predictions,
+    Task,
+    read_examples,
+)
+from pert_jax.finetuning.task_files import Split
 from pert_jax.finetuning.tasks import TASKS, task_of
 from pert_jax.formats.model import EMBEDDING_TASK, SavedModel
 from pert_jax.formats.onnx_running import LOGITS
@@ -24,12 +32,10 @@ from pert_jax.settings import keys
 from pert_jax.settings.finetuning import FinetuneSettings, TaskOptions
 from pert_jax.training.inference import Runner
 
-_TEXT_TO_JUDGE = 1000  # Characters of each
+_TEXT_TO_JUDGE = 1000  # So many characters of each text are checked for [UNK].
 
 
-def outputs(
-    runner: Runner, features: Sequence[Feature], first_only: bool = False
-) -> list[np.ndarray]:
+def outputs(runner: Runner, features: Features, first_only: bool = False) -> list[np.ndarray]:
     return batches.outputs(features, runner, runner.mesh, runner.max_positions, first_only)
 
 
@@ -59,13 +65,13 @@ class Predictor:
         self.runner = Runner(model.structure(self.task.heads), model.params, logits)
 
     def with_options(self, changes: Mapping[str, Any]) -> "Predictor":
-        """For options that the compiled model does not read."""
+        """Returns a copy that shares the compiled model, which must not read these options."""
         other, task = copy.copy(self), self.task
         other._options = checked_options(vars(self._options), changes)
         other.task = task.bind(task.tokenizer, task.seq_len, task.labels, other._options)
         return other
 
-    def read(self, source: str, split: Split = "predict") -> Sequence[Example]:
+    def read(self, source: str, split: Split = "predict") -> Examples:
         examples = read_examples(self.task, source, self._options, split)
         step = spread_over(len(examples)).step
         texts = list(map(self.task.text_of, itertools.islice(examples, 0, None, step)))
@@ -75,24 +81,22 @@ class Predictor:
         return examples
 
     def say_truncated(self, flag: str) -> None:
-        """Of all that was predicted. `flag` is how this command sets `truncation`."""
+        """Reports on all that was predicted. `flag` is how this command sets `truncation`."""
         self.task.say_truncated("Fine-tuning with a larger data.seq_len", flag)
 
-    def stream(self, examples: Sequence[Example]) -> Iterator[Prediction]:
+    def stream(self, examples: Examples) -> Iterator[Prediction]:
         """Predicts a part at a time, so that memory does not grow with the input."""
         counted = with_progress(examples, "predict", "inputs", len(examples))
         for part in chunked(counted, CHUNK_SIZE):
             yield from self.predict(part)
 
-    def score(
-        self, examples: Sequence[Example], predictions: Sequence[Prediction]
-    ) -> dict[str, float]:
+    def score(self, examples: Examples, predictions: Predictions) -> dict[str, float]:
         return self.task.score(examples, predictions)
 
-    def predict(self, examples: Sequence[Example]) -> list[Prediction]:
+    def predict(self, examples: Examples) -> list[Prediction]:
         features = self.task.features(examples)
         logits = outputs(self.runner, features, self.task.reads_first_token)
-        return self.task.decode(examples, features, logits)
+        return list(self.task.decode(examples, features, logits))
 
 
 def checked_options(stored: Mapping[str, Any], given: Mapping[str, Any]) -> TaskOptions:
@@ -111,13 +115,9 @@ def _task_of_model(model: SavedModel, plugins: Iterable[Any]) -> Task:
     if spec.task in TASKS:
         return TASKS[spec.task]
     TASKS[EMBEDDING_TASK].check_start(model)
-    for task in TASKS.values():
+    for task in () if spec.task else TASKS.values():
         kind = task.transformers_class, task.problem_type
-        if (
-            not spec.task
-            and task.name != EMBEDDING_TASK
-            and kind == (spec.transformers_class, spec.problem_type)
-        ):
+        if task.name != EMBEDDING_TASK and kind == (spec.transformers_class, spec.problem_type):
             return task
     if head := model.history.get("unsupported_head"):
         raise InputError(
@@ -128,3 +128,42 @@ def _task_of_model(model: SavedModel, plugins: Iterable[Any]) -> Task:
         f"{model.name} has no head for a fine-tuning task, and no pointer head or masked-token "
         f"head. Fine-tune it first: `pert-jax finetune --config.init_from={model.name} ...`."
     )
+
+
+def with_inputs(
+    task: Task, examples: Examples, predictions: Iterable[Prediction], rows: Sequence[int] = ()
+) -> Iterator[Prediction]:
+    """Adds to each prediction its row, its text and its gold label. `rows` count from 1."""
+    try:
+        names = task.matched_label_names(examples)
+    except InputError:  # Scoring says why.
+        names = {}
+    numbers = rows or itertools.count(1)
+    for row, example, prediction in zip(numbers, examples, predictions, strict=False):
+        shown = {k: v for k, v in task.shown_input(example, names).items() if v is not None}
+        yield {"row": row} | shown | prediction
+
+
+def json_line(prediction: Prediction) -> str:
+    return json.dumps(prediction, ensure_ascii=False, default=lambda array: array.tolist()) + "\n"
+
+
+def as_lines(predictions: Iterable[Prediction], file: IO[str]) -> Iterator[Prediction]:
+    for prediction in predictions:
+        file.write(json_line(prediction))
+        yield prediction
+
+
+def as_array(predictions: Iterable[Prediction], file: IO[Any], count: int) -> Iterator[Prediction]:
+    """Writes embeddings as one .npy array of [count, width] float32."""
+    header = {"descr": "<f4", "fortran_order": False, "shape": (0, 0)}
+    for number, prediction in enumerate(predictions):
+        if "embedding" not in prediction:
+            raise InputError("Only an embedding model writes .npy. Name a .jsonl file.")
+        if not number:
+            shape = count, len(prediction["embedding"])
+            np.lib.format.write_array_header_1_0(file, header | {"shape": shape})
+        file.write(prediction["embedding"].astype("<f4").tobytes())
+        yield {}
+    if not count:
+        np.lib.format.write_array_header_1_0(file, header)

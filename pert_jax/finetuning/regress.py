@@ -1,36 +1,32 @@
 """Regression, by mean squared error. Shapes: b batch, n tokens."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from pert_jax.errors import InputError
-from pert_jax.finetuning.classify import files
-from pert_jax.finetuning.classify.files import Text
-from pert_jax.finetuning.classify.texts import TextTask
-from pert_jax.finetuning.columns import Split, read_source
-from pert_jax.finetuning.label_cells import NUMBER
-from pert_jax.finetuning.scores import correlations, is_chance
-from pert_jax.finetuning.task import IGNORED, Feature, Prediction
+from pert_jax.finetuning.scores import chance_failure, correlations
+from pert_jax.finetuning.task import IGNORED, Features, Logits, Predictions
+from pert_jax.finetuning.text_files import NUMBER, Text
+from pert_jax.finetuning.text_task import TextTask
 from pert_jax.model.dropout import Dropout
 from pert_jax.model.model import Batch, Model
 from pert_jax.runtime.console import say, table
-from pert_jax.settings.finetuning import TaskOptions
 from pert_jax.training.best_weights import MainScore
 from pert_jax.training.criterion import Totals, total
+from pert_jax.training.metrics import Scores
 
-_FLAT = 0.02  # Of the gold scores' spread
+_FLAT = 0.02  # Predictions with this share of the gold scores' spread are as good as constant.
 
 
 @dataclasses.dataclass(frozen=True)
 class _Correlation(MainScore):
     """A correlation is blind to scale, so the error that comes of a wrong scale counts too."""
 
-    variance: float = 0.0  # Of the gold scores
+    variance: float = 0.0  # This is the gold scores' variance.
 
-    def signed_score(self, scores: dict[str, float]) -> float:
+    def signed_score(self, scores: Scores) -> float:
         if not self.variance or not np.isfinite(error := scores.get("mean_squared_error", np.nan)):
             return super().signed_score(scores)
         # The best linear map of the predictions would leave this share of the variance.
@@ -47,9 +43,7 @@ class Regress(TextTask):
     name = "regress"
     problem_type = "regression"
     main_score = MainScore("spearman")
-
-    def read(self, source: str, options: TaskOptions, split: Split) -> Sequence[Text]:
-        return read_source(functools.partial(files.read, kind=NUMBER), source, options, split)
+    label_kind = NUMBER
 
     def find_labels(self, examples: Sequence[Text], known: tuple[str, ...]) -> tuple[str, ...]:
         if len(values := _scores_in(examples)) > 1 and not np.ptp(values):
@@ -79,15 +73,11 @@ class Regress(TextTask):
             return _Correlation(name, variance=float(gold.var()))
         return super().score_named(name, examples)
 
-    def failure(
-        self, examples: Sequence[Text], predictions: Sequence[Prediction], found: dict[str, float]
-    ) -> str:
+    def failure(self, examples: Sequence[Text], predictions: Predictions, scores: Scores) -> str:
         ours, gold = np.array([each["score"] for each in predictions]), _scores_in(examples)
         if ours.std() < _FLAT * gold.std():
             return f"it predicts about {ours.mean():.4g} for all {len(examples):,} dev examples"
-        if is_chance(spearman := found.get("spearman", 1), len(gold)):
-            return f"its dev answers are no better than guesses (Spearman {spearman:.3f})"
-        return ""
+        return chance_failure(scores, "spearman", len(gold))
 
     def targets(self, label: float | None, length: int) -> np.ndarray:
         targets = np.full((length, 2), IGNORED, np.float32)
@@ -100,18 +90,15 @@ class Regress(TextTask):
         errors_bn = self.logits(model, batch, dropout)[..., 0] - batch["targets"][..., 1]
         return {"loss": total(errors_bn**2, batch["targets"][..., 0] == 1)}
 
-    def decode(
-        self, examples: Sequence[Text], features: Sequence[Feature], logits: Sequence[np.ndarray]
-    ) -> list[Prediction]:
+    def decode(self, examples: Sequence[Text], features: Features, logits: Logits) -> Predictions:
         mean, deviation = self.run_facts.target_scale or (0, 1)
         return [{"score": mean + deviation * float(values[0, 0])} for values in logits]
 
-    def score(
-        self, examples: Sequence[Text], predictions: Sequence[Prediction]
-    ) -> dict[str, float]:
+    def score(self, examples: Sequence[Text], predictions: Predictions) -> Scores:
         pairs = zip(examples, predictions, strict=True)
         both = np.array([(e.label, ours["score"]) for e, ours in pairs if e.label is not None]).T
-        if not both.size or (both.shape[1] > 2 and not np.ptp(both[0])):  # A mark for none
+        # If every gold score is the same, it is a mark for no label.
+        if not both.size or (both.shape[1] > 2 and not np.ptp(both[0])):
             return {}
         found = correlations(*both)
         return found | {"mean_squared_error": float(np.mean((both[0] - both[1]) ** 2))}

@@ -4,17 +4,23 @@ import dataclasses
 import functools
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from pert_jax.data.sampling import train_tokenizer
 from pert_jax.errors import InputError
 from pert_jax.evaluators import Evaluator, as_hooks
-from pert_jax.finetuning import analysis, defaults
-from pert_jax.finetuning.predicting import Predictor
-from pert_jax.finetuning.prediction_files import json_line
-from pert_jax.finetuning.results import Results, mean_scores, of_best_rate, scores_of, summarise
+from pert_jax.finetuning import defaults
+from pert_jax.finetuning.predicting import Predictor, json_line, with_inputs
+from pert_jax.finetuning.results import (
+    Results,
+    mean_scores,
+    of_best_rate,
+    problem,
+    say_tables,
+    summarise,
+)
 from pert_jax.finetuning.splits import Splits
-from pert_jax.finetuning.task import Prediction
+from pert_jax.finetuning.task import Examples, Predictions
 from pert_jax.finetuning.tasks import TASKS, task_of, unused_keys
 from pert_jax.finetuning.tuning import Featurised, Tuning
 from pert_jax.formats.opening import open_model
@@ -26,15 +32,8 @@ from pert_jax.formats.run_folder import (
 )
 from pert_jax.model.model import Params
 from pert_jax.reading import tfds
-from pert_jax.runtime import storage
+from pert_jax.runtime import run_layout, storage
 from pert_jax.runtime.console import say
-from pert_jax.runtime.run_layout import (
-    RESULTS_FILE,
-    rate_folders,
-    rate_name,
-    seed_folders,
-    seed_name,
-)
 from pert_jax.settings.common import SHORTEST_SEQUENCE
 from pert_jax.settings.finetuning import FinetuneSettings
 from pert_jax.settings.keys import leaving_out, say_chosen, with_values
@@ -61,32 +60,33 @@ def finetune(
     hosts.start_job(settings)
     settings = leaving_out(settings, unused_keys(task), task.name)
     with hosts.claim(folder):
-        is_one_rate = RunFolder(folder).config or seed_folders(folder)
-        if is_one_rate if settings.learning_rates else rate_folders(folder):
+        is_one_rate = RunFolder(folder).config or run_layout.seed_folders(folder)
+        if is_one_rate if settings.learning_rates else run_layout.rate_folders(folder):
             RunFolder(folder).refuse("number of learning rates")
-        rates = {folder / rate_name(x): x for x in settings.learning_rates} or {folder: 0.0}
-        runs = {home: _runs_by_seed(settings, home) for home in rates}
+        homes = {rate: folder / run_layout.rate_name(rate) for rate in settings.learning_rates}
+        homes = homes or {0: folder}
+        runs = {rate: _runs_by_seed(settings, home) for rate, home in homes.items()}
         begun = [run for seeds in runs.values() for run in seeds.values() if run.has_started]
         if begun:
             settings = begun[0].as_begun(settings)
         else:
             check_own_name(settings.task, TASKS)
-        for home, seeds in runs.items():
+        for rate, seeds in runs.items():
             for seed, run in seeds.items():
-                run.check_settings(_variant(settings, rates[home], seed), task.name)
+                run.check_settings(_variant(settings, rate, seed), task.name)
         job = Finetuning(settings, next(iter(begun), None), splits)
         by_rate: dict[float, Results] = {}
 
         def error_at(rate: float) -> float:
-            home = folder / rate_name(rate) if rate else folder
             every = [
                 job.train(_variant(job.settings, rate, seed), run, callbacks, evaluators)
-                for seed, run in runs[home].items()
+                for seed, run in runs[rate].items()
             ]
-            by_rate[rate] = every[0] if len(every) == 1 else summarise(every, job.main_score)
-            _write_results(home, by_rate[rate])
+            by_rate[rate] = summarise(every, job.main_score)
+            _write_results(homes[rate], by_rate[rate])
+            score = job.main_score.signed_score(mean_scores(by_rate[rate]))
             # A score of NaN is the worst, but it still beats a run that diverged.
-            return min(-job.main_score.signed_score(mean_scores(by_rate[rate])), sys.float_info.max)
+            return min(-score, sys.float_info.max)
 
         if settings.learning_rates:
             best = best_rate(settings.learning_rates, 0, error_at)
@@ -98,27 +98,27 @@ def finetune(
         if settings.data.test:
             results = results | {"test": job.test(folder)}
             _write_results(folder, results)
-    job.say_scores(results)
+    job.say_results(results)
     say(f"The results, predictions and best model are in {folder}.")
     return results
 
 
 def _variant(settings: FinetuneSettings, rate: float, seed: int) -> FinetuneSettings:
-    """Of one run among several rates and seeds. With a `rate` of 0, there is only the config's."""
+    """Returns the settings of one run among several. A `rate` of 0 means the config's own."""
     return with_values(settings, {"seed": seed} | ({"train.learning_rate": rate} if rate else {}))
 
 
 def _runs_by_seed(settings: FinetuneSettings, folder: storage.Path) -> dict[int, RunFolder]:
-    if RunFolder(folder).config if settings.repeats > 1 else seed_folders(folder):
+    if RunFolder(folder).config if settings.repeats > 1 else run_layout.seed_folders(folder):
         RunFolder(folder).refuse("number of repeats")
     return {
-        seed: RunFolder(folder / seed_name(seed) if settings.repeats > 1 else folder)
+        seed: RunFolder(folder / run_layout.seed_name(seed) if settings.repeats > 1 else folder)
         for seed in range(settings.seed, settings.seed + settings.repeats)
     }
 
 
 def _first_test_file(begun: RunFolder | None, test_file: str) -> str:
-    """The one that the run began with. If that is gone, `test_file` must be its new place."""
+    """Returns the one that the run began with. If that is gone, `test_file` is its new place."""
     first = begun.config["data"].get("test", "") if begun else test_file
     is_gone = first and not first.startswith(tfds.PREFIX) and not storage.path(first).exists()
     return test_file if is_gone else first
@@ -150,23 +150,16 @@ class Finetuning:
         own = begun.tokenizer() if begun else start.tokenizer
         self.tokenizer = own or train_tokenizer(map(task.text_of, splits.train), data)
         before = start.spec if start.was_trained_for(task.name, kind) else None
-        size, known_labels = start.architecture(self.tokenizer), before and before.labels
+        size = start.architecture(self.tokenizer)
         usual = max(min(start.usual_length(task.name), task.longest_window), SHORTEST_SEQUENCE)
-        seq_len = data.seq_len or usual
+        files = dataclasses.replace(data, seq_len=data.seq_len or usual)
+        resumed = begun.spec if begun else None
         self.data = Featurised(
-            task,
-            splits,
-            dataclasses.replace(data, seq_len=seq_len),
-            self.tokenizer,
-            size,
-            known_labels or (),
-            start.trained_positions,
-            begun.spec if begun else None,
-            start_options=before.options if before else None,
+            task, splits, files, self.tokenizer, size, before, start.trained_positions, resumed
         )
         self.main_score = self.data.main_score(settings.best_score)
         self.data.task.matched_label_names(splits.test)  # Refuses foreign labels now.
-        self.settings = settings if begun else self._completed(settings, seq_len)
+        self.settings = settings if begun else self._completed(settings, files.seq_len)
         # A later test file had no say in what is trained on, and the next resume must know that.
         self.settings = with_values(self.settings, {"data.test": first_test})
 
@@ -236,14 +229,13 @@ class Finetuning:
             results["before"] = {
                 k.removeprefix("eval/"): v for k, v in first.items() if k.startswith("eval/")
             }
-        task, examples = self.data.task, self.data.eval
-        if problem := analysis.problem(task, examples, tuning.predictions, scores, steps):
-            results["problem"] = problem
+        if reason := problem(self.data.task, self.data.eval, tuning.predictions, scores, steps):
+            results["problem"] = reason
         hosts.on_leader(lambda: self._write(folder, results, tuning.predictions))
         return results
 
     def can_start_compete(self, tuning: Tuning) -> bool:
-        """Whether the starting model can do the task already, and so may be the best."""
+        """Returns whether the starting model can do the task already, and so may be the best."""
         keeps_head = self.start.keeps_task_head(tuning.trainer.model, self.data.spec)
         return keeps_head or self.data.task.works_untrained
 
@@ -254,50 +246,43 @@ class Finetuning:
         return tuning.calibrated(params) if needs_scaling else params
 
     def test(self, folder: storage.Path) -> dict[str, float]:
-        """With the model that `folder` opens as, once dev has chosen it."""
+        """Scores the test data with the model that dev has chosen, which `folder` opens as."""
         predictor = Predictor(open_model(str(folder)), plugins=[self._plugin])
         task, examples = self.data.task, self._splits.test
         predictor.task = predictor.task.with_facts(is_run=True)
         predictions = predictor.predict(examples)
         predictor.task.say_truncated("A larger data.seq_len", "--config.data.truncation")
-        kept = task.stored_predictions(examples, predictions)
-        lines = analysis.traced(task, examples, kept, self._splits.test_rows)
-        hosts.on_leader(lambda: _write_lines(folder / TEST_PREDICTIONS_FILE, lines))
+        file, rows = folder / TEST_PREDICTIONS_FILE, self._splits.test_rows
+        hosts.on_leader(lambda: self._write_predictions(file, examples, predictions, rows))
         if not (scores := task.score(examples, predictions)):
-            say(
-                f"data.test has no labels to score. Its predictions are in {TEST_PREDICTIONS_FILE}."
-            )
+            say(f"data.test has no labels to score. Its predictions are in {file.name}.")
         return scores
 
-    def say_scores(self, results: Results) -> None:
-        """Of the run that dev chose."""
-        dev = {k: v for k, v in scores_of(results).items() if isinstance(v, int | float)}
-        test = {"test": (self._splits.test, results["test"])} if results.get("test") else {}
-        title = results.get("score_kind", "dev")
-        before = (
-            {f"{title} before": (self.data.eval, results["before"])} if "before" in results else {}
-        )
-        analysis.say_scores(self.data.task, before | {title: (self.data.eval, dev)} | test)
+    def say_results(self, results: Results) -> None:
+        examples = self._splits.test if results.get("test") else self.data.eval
+        say_tables(self.data.task, results, examples)
         if not results["step"]:
             say(
                 f"Training did not help: no step beat the starting model's {self.main_score.name}, "
                 "so the starting model is kept."
             )
 
-    def _write(self, folder: storage.Path, results: Results, predictions: list[Prediction]) -> None:
-        kept = self.data.task.stored_predictions(self.data.eval, predictions)
-        lines = analysis.traced(self.data.task, self.data.eval, kept, self._splits.eval_rows)
-        _write_lines(folder / PREDICTIONS_FILE, lines)
-        if confusion := self.data.task.confusion(self.data.eval, predictions):
+    def _write(self, folder: storage.Path, results: Results, predictions: Predictions) -> None:
+        task, dev = self.data.task, self.data.eval
+        self._write_predictions(folder / PREDICTIONS_FILE, dev, predictions, self._splits.eval_rows)
+        if confusion := task.confusion(dev, predictions):
             storage.write_json(folder / CONFUSION_FILE, confusion)
-        if official := self.data.task.official_predictions(self.data.eval, predictions):
+        if official := task.official_predictions(dev, predictions):
             storage.write_json(folder / "predictions.json", official)
-        storage.write_json(folder / RESULTS_FILE, results)
+        storage.write_json(folder / run_layout.RESULTS_FILE, results)
+
+    def _write_predictions(
+        self, file: storage.Path, examples: Examples, predictions: Predictions, rows: Sequence[int]
+    ) -> None:
+        kept = self.data.task.stored_predictions(examples, predictions)
+        lines = with_inputs(self.data.task, examples, kept, rows)
+        storage.write_text(file, "".join(map(json_line, lines)))
 
 
 def _write_results(folder: storage.Path, results: Results) -> None:
-    hosts.on_leader(lambda: storage.write_json(folder / RESULTS_FILE, results))
-
-
-def _write_lines(file: storage.Path, predictions: Iterable[Prediction]) -> None:
-    storage.write_text(file, "".join(map(json_line, predictions)))
+    hosts.on_leader(lambda: storage.write_json(folder / run_layout.RESULTS_FILE, results))

@@ -10,9 +10,7 @@ FEWEST_TO_JUDGE = 100  # With fewer dev examples, a useful model may score as a 
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = np.asarray(logits, np.float64)
-    shifted = shifted - shifted.max(-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+    return scipy.special.log_softmax(np.asarray(logits, np.float64), axis=-1)
 
 
 def fraction(part: float, whole: float) -> float:
@@ -35,13 +33,15 @@ def set_scores(gold: set, predicted: set) -> dict[str, float]:
     return from_counts(len(gold & predicted), len(predicted), len(gold))
 
 
-def is_chance(correlation: float, count: int) -> bool:
-    """Whether guesses reach it one time in twenty."""
-    return count >= FEWEST_TO_JUDGE and correlation < 1.645 / count**0.5
+def chance_failure(scores: dict[str, float], correlation: str, count: int) -> str:
+    """Returns a clause if `count` guesses would reach that correlation one time in twenty."""
+    if count >= FEWEST_TO_JUDGE and (value := scores.get(correlation, 1)) < 1.645 / count**0.5:
+        return f"its dev answers are no better than guesses ({correlation.title()} {value:.3f})"
+    return ""
 
 
 def correlations(gold: Sequence[Any], ours: Sequence[float]) -> dict[str, float]:
-    """Where one side is constant they are undefined, and given as 0."""
+    """If one side is constant, the correlations are undefined and are given as 0."""
     if not (np.ptp(gold) and np.ptp(ours)):
         return {"pearson": 0.0, "spearman": 0.0}
     tests = {"pearson": scipy.stats.pearsonr, "spearman": scipy.stats.spearmanr}

@@ -4,6 +4,7 @@ Shapes: b batch, n tokens, c outputs.
 """
 
 import abc
+import collections
 import copy
 import dataclasses
 import functools
@@ -20,9 +21,8 @@ from jax.typing import DTypeLike
 from pert_jax.errors import InputError
 from pert_jax.finetuning import holdout
 from pert_jax.finetuning import labels as label_sets
-from pert_jax.finetuning.columns import Split
-from pert_jax.finetuning.coverage import Truncation
 from pert_jax.finetuning.scores import log_softmax
+from pert_jax.finetuning.task_files import Split
 from pert_jax.formats.model import SavedModel
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.dropout import NO_DROPOUT, Dropout
@@ -32,14 +32,13 @@ from pert_jax.model.model import Batch, Heads, Model
 from pert_jax.runtime.console import say
 from pert_jax.settings.common import LONGEST_SEQUENCE
 from pert_jax.settings.finetuning import TaskOptions
+from pert_jax.tokenization.bulk_encoder import BulkEncoder
 from pert_jax.tokenization.tokenizer import Tokenizer
 from pert_jax.training.best_weights import MainScore
 from pert_jax.training.criterion import Criterion, Totals, cross_entropy, total
 from pert_jax.training.metrics import Scores
 
 IGNORED = -1
-Example = Any  # Each task has its own kind, which only that task looks into.
-Prediction = dict[str, Any]  # As `predict` prints it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +51,14 @@ class Feature:
     # [tokens, ...], which the loss gets as batch["targets"]. For the default loss: a label's
     # index or IGNORED. A whole text's label sits at its first token.
     targets: np.ndarray
+
+
+Example = Any  # Each task has its own kind, which only that task looks into.
+Prediction = dict[str, Any]  # As `predict` prints it
+Examples = Sequence[Example]
+Features = Sequence[Feature]
+Predictions = Sequence[Prediction]
+Logits = Sequence[np.ndarray]  # One [tokens, outputs] array for each feature
 
 
 class Sampler:
@@ -85,7 +92,7 @@ class Reader(abc.ABC):
     input_forms: ClassVar[str] = "a string"  # What `from_input` takes, for messages
 
     @abc.abstractmethod
-    def read(self, source: str, options: TaskOptions, split: Split) -> Sequence[Example]:
+    def read(self, source: str, options: TaskOptions, split: Split) -> Examples:
         """Returns the examples in a file. If `split` is "predict", they may have no labels."""
 
     def from_input(self, number: int, value: Any) -> Example | None:
@@ -107,23 +114,21 @@ class Reader(abc.ABC):
         """Returns the classes in an example's gold answer, or None if it has no such answer."""
         return None
 
-    def find_labels(self, examples: Sequence[Example], known: tuple[str, ...]) -> tuple[str, ...]:
+    def find_labels(self, examples: Examples, known: tuple[str, ...]) -> tuple[str, ...]:
         """Returns the names of the outputs. `known` are those of a head that could be kept."""
         return ()
 
-    def find_scale(self, examples: Sequence[Example]) -> tuple[float, ...]:
+    def find_scale(self, examples: Examples) -> tuple[float, ...]:
         """Returns the mean and the deviation of targets that are learnt standardised."""
         return ()
 
-    def describe_splits(self, by_split: Mapping[str, Sequence[Example]]) -> None:
+    def describe_splits(self, by_split: Mapping[str, Examples]) -> None:
         """Shows what the files hold, before a model is loaded. The training data comes first."""
         counts = {k: label_sets.counted(map(self.labels_of, v)) for k, v in by_split.items()}
         if any(counts.values()):
             label_sets.describe(counts)
 
-    def hold_out(
-        self, examples: Sequence[Example], stratify: bool
-    ) -> tuple[Sequence[Example], Sequence[Example]]:
+    def hold_out(self, examples: Examples, stratify: bool) -> tuple[Examples, Examples]:
         """Returns training and dev examples, for a run with no `data.eval`."""
         labels = list(map(self.labels_of, examples)) if stratify else ()
         return holdout.split(examples, list(map(self.text_of, examples)), labels)
@@ -152,22 +157,22 @@ class Head(Criterion):
         return options
 
     @abc.abstractmethod
-    def features(self, examples: Sequence[Example]) -> Sequence[Feature]:
+    def features(self, examples: Examples) -> Features:
         """Returns what the model must see to predict every example, in the examples' order."""
 
-    def training_features(self, examples: Sequence[Example]) -> Sequence[Feature]:
+    def training_features(self, examples: Examples) -> Features:
         """Returns the features that have a target."""
         return [each for each in self.features(examples) if (each.targets != IGNORED).any()]
 
-    def epochs(self, examples: Sequence[Example]) -> Callable[[int, int], Sequence[Feature]]:
+    def epochs(self, examples: Examples) -> Callable[[int, int], Features]:
         """Returns the training features by seed and epoch. Every epoch must have as many."""
         features = self.training_features(examples)
         return lambda seed, epoch: features
 
-    def sampler(self, examples: Sequence[Example], features: Sequence[Feature]) -> Sampler:
+    def sampler(self, examples: Examples, features: Features) -> Sampler:
         return Sampler(len(features))
 
-    def find_class_weights(self, features: Sequence[Feature], power: float) -> np.ndarray:
+    def find_class_weights(self, features: Features, power: float) -> np.ndarray:
         """Returns [outputs]. The mean weight of a target is 1, so that the loss keeps its size."""
         targets = np.concatenate([each.targets[each.targets != IGNORED] for each in features])
         counts = np.bincount(targets, minlength=len(self.labels))
@@ -191,7 +196,7 @@ class Head(Criterion):
         is_target_bn = (batch["targets"] != IGNORED) & (batch["segment_ids"] > 0)
         return {"loss": total(losses_bn, is_target_bn)}
 
-    def dev_loss(self, features: Sequence[Feature], logits: Sequence[np.ndarray]) -> float:
+    def dev_loss(self, features: Features, logits: Logits) -> float:
         """It settles a tie between two checkpoints. It is NaN if the task has a loss of its own."""
         if type(self).loss is not Head.loss:
             return math.nan
@@ -202,10 +207,8 @@ class Head(Criterion):
         return loss
 
     @abc.abstractmethod
-    def decode(
-        self, examples: Sequence[Example], features: Sequence[Feature], logits: Sequence[np.ndarray]
-    ) -> list[Prediction]:
-        """Returns one prediction per example, from one [tokens, outputs] array per feature."""
+    def decode(self, examples: Examples, features: Features, logits: Logits) -> Predictions:
+        """Returns one prediction per example."""
 
 
 class Metric(abc.ABC):
@@ -214,39 +217,31 @@ class Metric(abc.ABC):
     main_score: ClassVar[MainScore] = MainScore("f1")  # It picks the best checkpoint.
 
     @abc.abstractmethod
-    def score(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> Scores:
+    def score(self, examples: Examples, predictions: Predictions) -> Scores:
         """Scores the labelled examples. The result is empty if there are none."""
 
-    def main_score_of(self, examples: Sequence[Example]) -> MainScore:
+    def main_score_of(self, examples: Examples) -> MainScore:
         return self.main_score
 
-    def score_named(self, name: str, examples: Sequence[Example]) -> MainScore:
+    def score_named(self, name: str, examples: Examples) -> MainScore:
         """Returns the score that the user's `best_score` names."""
         if name == self.main_score.name:
             return self.main_score
         return MainScore(name, not name.endswith(("error", "loss", "wrongly_changed")))
 
-    def failure(
-        self, examples: Sequence[Example], predictions: Sequence[Prediction], scores: Scores
-    ) -> str:
+    def failure(self, examples: Examples, predictions: Predictions, scores: Scores) -> str:
         """If these dev predictions show that nothing was learnt, returns a clause that says how."""
         return ""
 
-    def confusion(
-        self, examples: Sequence[Example], predictions: Sequence[Prediction]
-    ) -> dict[str, dict[str, int]]:
+    def confusion(self, examples: Examples, predictions: Predictions) -> dict[str, dict[str, int]]:
         """If each example has one class: for each true one, how often each was predicted."""
         return {}
 
-    def stored_predictions(
-        self, examples: Sequence[Example], predictions: Sequence[Prediction]
-    ) -> Sequence[Prediction]:
+    def stored_predictions(self, examples: Examples, predictions: Predictions) -> Predictions:
         """Returns what predictions.jsonl keeps, for the first so many examples."""
         return predictions
 
-    def official_predictions(
-        self, examples: Sequence[Example], predictions: Sequence[Prediction]
-    ) -> Any:
+    def official_predictions(self, examples: Examples, predictions: Predictions) -> Any:
         """Returns what predictions.json holds, if a public scorer has a format of its own."""
         return None
 
@@ -264,7 +259,7 @@ class Task(Reader, Head, Metric):
         """Returns a copy with these fields of `RunFacts`."""
         return self._copy(run_facts=dataclasses.replace(self.run_facts, **facts))
 
-    def matched_label_names(self, examples: Sequence[Example]) -> dict[str, str]:
+    def matched_label_names(self, examples: Examples) -> dict[str, str]:
         """Returns the model's name for each class in `examples`."""
         counts = label_sets.counted(map(self.labels_of, examples))
         return label_sets.match(counts, self.labels, self.say_once)
@@ -282,15 +277,27 @@ class Task(Reader, Head, Metric):
 
     def say_truncated(self, longer: str, flag: str) -> None:
         """`longer` says how this command gets a larger length, and `flag` how it sets the part."""
-        counts, part = vars(self).pop("truncation_counts", Truncation()), self.options.truncation
-        if counts.long_texts:
+        counts, part = vars(self).pop("truncation_counts", {}), self.options.truncation
+        if counts.get("long_texts"):
             middle = f", and {flag}=middle keeps the start and the end" if part == "end" else ""
-            self.say_once(counts.note(self.seq_len, part, f"{longer} keeps more{middle}."))
+            self.say_once(
+                f"{counts['long_texts']:,} of {counts['texts']:,} texts are longer than "
+                f"{self.seq_len} tokens and lose their {part}s: "
+                f"{counts['lost'] / counts['all']:.1%} of all tokens. {longer} keeps more{middle}."
+            )
 
     @functools.cached_property
-    def truncation_counts(self) -> Truncation:
-        """`features` adds the lengths of its texts to it."""
-        return Truncation()
+    def truncation_counts(self) -> collections.Counter[str]:
+        """`EncodedTexts` adds to these counts, since a long file is tokenised in parts."""
+        return collections.Counter()
+
+    @functools.cached_property
+    def bulk_encoder(self) -> BulkEncoder:
+        return BulkEncoder(self.tokenizer)
+
+    @functools.cached_property
+    def label_index(self) -> dict[str, int]:
+        return {label: index for index, label in enumerate(self.labels)}
 
     @functools.cached_property
     def _said(self) -> set[str]:
@@ -302,9 +309,7 @@ class Task(Reader, Head, Metric):
         return changed
 
 
-def read_examples(
-    task: Reader, source: str, options: TaskOptions, split: Split
-) -> Sequence[Example]:
+def read_examples(task: Reader, source: str, options: TaskOptions, split: Split) -> Examples:
     examples = task.read(source, options, split)
     if not isinstance(examples, Sequence):
         examples = list(examples)

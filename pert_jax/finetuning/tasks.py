@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pert_jax.finetuning.classify.task import Classify
+from pert_jax.finetuning.classify import Classify
 from pert_jax.finetuning.embed.task import Embed
 from pert_jax.finetuning.multilabel import Multilabel
 from pert_jax.finetuning.ner.task import Entities
@@ -26,6 +26,7 @@ def task_of(chosen: Any) -> Task:
 
 
 def unused_keys(task: Task) -> set[str]:
-    """The config keys that belong to other tasks. A user's own task may read any of them."""
-    built_in = [each for each in TASKS.values() if type(each) is type(task)]
-    return {x for each in TASKS.values() for x in each.own_keys if built_in} - {*task.own_keys}
+    """Returns the config keys of other tasks. A user's own task may read any of them."""
+    if type(task) not in map(type, TASKS.values()):
+        return set()
+    return {key for each in TASKS.values() for key in each.own_keys} - set(task.own_keys)

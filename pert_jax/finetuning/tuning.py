@@ -6,18 +6,16 @@ import hashlib
 import itertools
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
 from pert_jax.errors import InputError
 from pert_jax.finetuning import batches, defaults
-from pert_jax.finetuning.coverage import check_unknowns, spread_over
-from pert_jax.finetuning.features import lengths_of
+from pert_jax.finetuning.features import check_unknowns, lengths_of, spread_over
 from pert_jax.finetuning.splits import Splits, sample
-from pert_jax.finetuning.task import Feature, Prediction, Task
+from pert_jax.finetuning.task import Features, Predictions, Task
 from pert_jax.finetuning.tasks import unused_keys
 from pert_jax.formats.model import ModelSpec, rescaled
 from pert_jax.formats.transformers_names import check_heads
@@ -39,10 +37,11 @@ _CALIBRATION_EXAMPLES = 512
 
 
 class Featurised:
-    """What every seed shares. `known_labels` are those of a head that could be kept.
+    """The features and the model's spec, which every seed shares.
 
-    `trained_positions` are the starting model's, if it has been trained. `resumed` is the spec of a
-    run that has begun. `prefix` is that of this fine-tuning's keys, for messages.
+    `before` is the spec of a starting model that had this task, and `trained_positions` is the
+    longest input that the starting model has seen. `resumed` is the spec of a run that has begun.
+    `prefix` precedes this fine-tuning's config keys in messages.
     """
 
     def __init__(
@@ -52,14 +51,13 @@ class Featurised:
         files: TaskFiles,
         tokenizer: Tokenizer,
         config: Architecture,
-        known_labels: tuple[str, ...] = (),
+        before: ModelSpec | None = None,
         trained_positions: int = 0,
         resumed: ModelSpec | None = None,
         prefix: str = "",
-        start_options: Mapping[str, Any] | None = None,
     ) -> None:
-        options = task.inherited_options(files.options, start_options or {})
-        labels = tuple(task.find_labels(splits.train, known_labels))
+        options = task.inherited_options(files.options, before.options if before else {})
+        labels = tuple(task.find_labels(splits.train, before.labels if before else ()))
         self.spec = ModelSpec(
             config,
             task.name,
@@ -90,9 +88,8 @@ class Featurised:
             weights = self.task.find_class_weights(features, files.class_weights)
             self.task = self.task.with_facts(class_weights=weights)
         longest = int(lengths_of(features).max(initial=0))
-        self.spec = dataclasses.replace(
-            self.spec, trained_positions=max(longest, trained_positions)
-        )
+        positions = max(longest, trained_positions)
+        self.spec = dataclasses.replace(self.spec, trained_positions=positions)
         if 0 < trained_positions < longest:
             say(
                 f"The model was trained on up to {trained_positions:,} tokens, and these inputs "
@@ -103,7 +100,7 @@ class Featurised:
         return math.ceil(self.sampler.count / train.batch_size)
 
     def completed(self, train: TrainSettings, is_published: bool) -> TrainSettings:
-        """With the learning rate and the length worked out, where they are unset."""
+        """Works out the learning rate and the length, where they are unset."""
         config, examples = self.spec.architecture, self.sampler.count
         return defaults.completed(train, self.task, config, examples, is_published)
 
@@ -115,7 +112,7 @@ class Featurised:
             digest.update(feature.input_ids.tobytes() + feature.targets.tobytes())
         return digest.hexdigest()[:16]
 
-    def score(self, predictions: Sequence[Prediction]) -> Scores:
+    def score(self, predictions: Predictions) -> Scores:
         if scores := self.task.score(self.eval, predictions):
             return scores
         raise InputError(
@@ -141,9 +138,7 @@ class Featurised:
         logits = jax.eval_shape(
             lambda params: task.inference_logits(model.bind(params), batch), model.shapes
         )
-        lengths = np.minimum(
-            lengths_of(self.eval_features), 1 if task.reads_first_token else 1 << 30
-        )
+        lengths = lengths_of(self.eval_features).clip(0, 1 if task.reads_first_token else None)
         zeros = np.zeros((lengths.max(initial=0), *logits.shape[2:]))
         blank = [zeros[:length] for length in lengths]
         scores = self.score(task.decode(self.eval, self.eval_features, blank))
@@ -172,7 +167,7 @@ class Tuning:
             seed=seed,
         )
         self._logits = self.trainer.jit(data.task.inference_logits)
-        self.predictions: list[Prediction] = []
+        self.predictions: Predictions = []
         self.dev_loss = math.nan
 
     def run(self, initial_params: Callable[[], Params]) -> Run:
@@ -207,7 +202,7 @@ class Tuning:
         say("The kept head gives scores on another scale, so it is fitted to these labels first.")
         return params | {"head": rescaled(params["head"], offset, factor)}
 
-    def _outputs(self, params: Params, features: Sequence[Feature]) -> list[np.ndarray]:
+    def _outputs(self, params: Params, features: Features) -> list[np.ndarray]:
         data, forward = self._data, functools.partial(self._logits, params)
         return batches.outputs(
             features, forward, self.trainer.mesh, data.spec.seq_len, data.task.reads_first_token

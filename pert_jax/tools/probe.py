@@ -8,11 +8,11 @@ from typing import Any
 
 from pert_jax.data.preparation import TASK_TEXTS
 from pert_jax.errors import Diverged, InputError, Interrupted
-from pert_jax.finetuning import analysis, seed_noise
-from pert_jax.finetuning.classify.files import Text
+from pert_jax.finetuning import results, seed_noise
 from pert_jax.finetuning.splits import Splits
 from pert_jax.finetuning.task import Task
 from pert_jax.finetuning.tasks import task_of
+from pert_jax.finetuning.text_files import Text
 from pert_jax.finetuning.tuning import Featurised, Tuning
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.initialisation import inherited_params, initial_params
@@ -180,6 +180,6 @@ class ProbeEvaluation(Evaluation):
         loop.train(run, [])
         scores = tuning.evaluate(run.state.params)
         data, steps = self._data, tuning.trainer.steps
-        if problem := analysis.problem(data.task, data.eval, tuning.predictions, scores, steps):
+        if problem := results.problem(data.task, data.eval, tuning.predictions, scores, steps):
             say(f"In this probe: {problem}")
         return scores

@@ -8,9 +8,9 @@ from typing import Any
 from pert_jax.data import pipeline
 from pert_jax.data.corpus import open_held_out, token_entropy
 from pert_jax.errors import InputError
-from pert_jax.finetuning.columns import TestSource
 from pert_jax.finetuning.embed.files import is_beir
 from pert_jax.finetuning.predicting import Predictor
+from pert_jax.finetuning.task_files import TestSource
 from pert_jax.formats.model import SavedModel
 from pert_jax.formats.privacy import WITHHELD
 from pert_jax.model.dropout import NO_DROPOUT

@@ -10,10 +10,10 @@ from toy_runs import flags, run
 
 import pert_jax
 from pert_jax.errors import InputError
-from pert_jax.finetuning.classify.files import Text
 from pert_jax.finetuning.splits import Splits
 from pert_jax.finetuning.task import read_examples
 from pert_jax.finetuning.tasks import TASKS
+from pert_jax.finetuning.text_files import Text
 from pert_jax.settings.finetuning import TaskFiles, TaskOptions
 from pert_jax.tokenization.tokenizer_files import load_tokenizer
 

@@ -6,9 +6,9 @@ import tokenizers
 from task_helpers import every_tokenizer, predict_gold, read, task_for, tokenizer
 
 from pert_jax.errors import InputError
-from pert_jax.finetuning.classify.files import Text
 from pert_jax.finetuning.task import read_examples
 from pert_jax.finetuning.tasks import TASKS
+from pert_jax.finetuning.text_files import Text
 from pert_jax.settings.finetuning import TaskOptions
 
 ROWS = [Text('He said "no", twice', None, "NA"), Text("café 好", None, "01")]

@@ -18,7 +18,7 @@ import pert_jax
 from pert_jax import api
 from pert_jax.config import finetuning_config
 from pert_jax.errors import InputError
-from pert_jax.finetuning.embed import retrieval
+from pert_jax.finetuning.embed.task import rank, retrieval_scores, unit
 from pert_jax.finetuning.groups import GroupSampler
 
 RNG = random.Random(0)
@@ -136,7 +136,7 @@ def test_retrieval_scores_equal_trec_evals():
     documents = {f"d{n}": rng.normal(size=8) for n in range(5000)}
     queries = np.stack([documents[f"d{n * 150}"] + rng.normal(0, 0.3, 8) for n in range(30)])
     judged = [{f"d{n * 150}": 2, f"d{n + 1}": 1, f"d{n + 99}": 0} for n in range(30)]
-    ours = retrieval.scores(retrieval.rank(queries, documents.items()), judged)
+    ours = retrieval_scores(rank(queries, documents.items()), judged)
     cosines = [{k: q @ v / np.linalg.norm(v) for k, v in documents.items()} for q in queries]
     for name, measure, depth in (
         ("ndcg_at_10", "ndcg_cut_10", 5000),
@@ -179,7 +179,7 @@ def test_a_beir_folder_is_trained_on_scored_and_embedded(toy, beir, tmp_path):
 
     run("predict", home, beir / "corpus.jsonl", f"--out={out}", "--width=8")
     expected = pert_jax.load(home).embed([f"The {x}" for x in TEXTS])[:, :8]
-    np.testing.assert_allclose(np.load(out), retrieval.unit(expected), atol=1e-5)
+    np.testing.assert_allclose(np.load(out), unit(expected), atol=1e-5)
     with pytest.raises(InputError, match="a new file"):
         run("predict", home, beir / "corpus.jsonl", f"--out={out}")
     line = json.loads(run("predict", home, beir / "corpus.jsonl").splitlines()[2])

@@ -9,9 +9,9 @@ from toy_runs import CHOICES, INPUTS, flags, metrics, run, weights
 
 import pert_jax
 from pert_jax.errors import InputError, LearntNothing
-from pert_jax.finetuning.classify.files import Text
 from pert_jax.finetuning.defaults import completed
 from pert_jax.finetuning.tasks import TASKS
+from pert_jax.finetuning.text_files import Text
 from pert_jax.model.architecture import Architecture
 from pert_jax.settings.common import TrainSettings
 

@@ -22,9 +22,9 @@ from pert_jax import api
 from pert_jax.config import finetuning_config
 from pert_jax.errors import InputError
 from pert_jax.finetuning import holdout
-from pert_jax.finetuning.classify.files import Text
 from pert_jax.finetuning.task import read_examples
 from pert_jax.finetuning.tasks import TASKS
+from pert_jax.finetuning.text_files import Text
 from pert_jax.formats.opening import open_model
 from pert_jax.settings.finetuning import TaskOptions
 

@@ -13,9 +13,9 @@ import pytest
 from task_helpers import read
 
 from pert_jax.errors import InputError
-from pert_jax.finetuning.columns import TestSource as AsTest
 from pert_jax.finetuning.splits import Splits
 from pert_jax.finetuning.task import read_examples
+from pert_jax.finetuning.task_files import TestSource as AsTest
 from pert_jax.finetuning.tasks import TASKS
 from pert_jax.settings.finetuning import TaskFiles, TaskOptions
 
@@ -62,7 +62,7 @@ def test_a_sample_gives_its_labels(name, options, expected):
         ("regress/scores_all_minus_one.jsonl", {}, "every score is empty"),
         ("multilabel/flags_no_commas.csv", {}, "flags"),
         ("multilabel/two_flags.jsonl", {}, "flags"),
-        ("multilabel/flag_columns.csv", {}, "a column for each label: food,noise,price"),
+        ("multilabel/flag_columns.csv", {}, "'food', 'noise'.*a column for each label"),
         ("multilabel/flag_columns.csv", {"label_column": "food"}, "flags"),
         ("ner/two_sentences.conllu", {}, "CoNLL-U"),
         ("word_order/keyed_by_id.json", {}, "Give it to `predict`"),

@@ -8,9 +8,9 @@ from task_helpers import read, task_for
 from toy_runs import INPUTS
 
 from pert_jax.errors import InputError
-from pert_jax.finetuning.classify.files import Text
 from pert_jax.finetuning.task import read_examples
 from pert_jax.finetuning.tasks import TASKS
+from pert_jax.finetuning.text_files import Text
 from pert_jax.settings.finetuning import TaskOptions
 
 TAGS = ["O", "B-PER", "I-PER"]

@@ -13,7 +13,7 @@ from toy_runs import CHOICES, metrics, run, sentence
 
 import pert_jax
 from pert_jax.errors import InputError
-from pert_jax.finetuning.classify.files import Text
+from pert_jax.finetuning.text_files import Text
 
 
 @pytest.mark.parametrize(

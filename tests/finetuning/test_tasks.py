@@ -5,10 +5,10 @@ import pytest
 from task_helpers import ENGLISH, every_tokenizer, predict_noise, read, task_for
 
 from pert_jax.errors import InputError
-from pert_jax.finetuning.classify.files import Text
 from pert_jax.finetuning.qa.files import Question
 from pert_jax.finetuning.task import examples_from_inputs
 from pert_jax.finetuning.tasks import TASKS
+from pert_jax.finetuning.text_files import Text
 from pert_jax.settings.finetuning import FinetuneSettings
 from pert_jax.settings.loading import load as load_settings
 

@@ -4,7 +4,7 @@ import pytest
 from task_helpers import ENGLISH, every_tokenizer, predict_gold, predict_noise, read, task_for
 
 from pert_jax.errors import InputError
-from pert_jax.finetuning.tagging.sentence import Sentence
+from pert_jax.finetuning.tagging import Sentence
 from pert_jax.finetuning.task import read_examples
 from pert_jax.finetuning.tasks import TASKS
 from pert_jax.finetuning.word_order import generate, swaps

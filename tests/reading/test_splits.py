@@ -7,10 +7,10 @@ import pandas
 import pytest
 
 from pert_jax.errors import InputError
-from pert_jax.finetuning import columns
-from pert_jax.finetuning.columns import DevSource
-from pert_jax.finetuning.origins import origin_of
+from pert_jax.finetuning import task_files
+from pert_jax.finetuning.splits import find_dev_split
 from pert_jax.finetuning.task import read_examples
+from pert_jax.finetuning.task_files import DevSource
 from pert_jax.finetuning.tasks import TASKS
 from pert_jax.reading.splits import NoSplit
 from pert_jax.settings.finetuning import TaskOptions
@@ -39,12 +39,12 @@ def words(task, source, split="eval", **options):
 
 
 def by_key(task, source):
-    keys = ((str, "train"), (DevSource, "eval"), (columns.TestSource, "eval"))
+    keys = ((str, "train"), (DevSource, "eval"), (task_files.TestSource, "eval"))
     return [words(task, mark(source), split) for mark, split in keys]
 
 
-def origins(source):
-    return [origin_of(str(source), TaskOptions(), x) for x in ("train", "validation", "test")]
+def dev_split(source):
+    return find_dev_split(str(source), TaskOptions())
 
 
 def table(folder, marks, task="classify", name="a.csv", column="split"):
@@ -62,14 +62,14 @@ def test_the_sample_has_four_training_rows():
 def test_a_split_column_gives_each_key_its_rows(tmp_path, task, name):
     file = table(tmp_path, ["TEST", "train", "val", "Train", "test"], task, name, "Subset")
     assert by_key(task, file) == [["w1", "w3"], ["w2"], ["w0", "w4"]]
-    assert all(x.is_own for x in origins(file)) and len(set(origins(file))) == 3
+    assert dev_split(file) == "present"
     if task != "embed":
         assert len(words(task, file, "predict")) == 5
 
 
 def test_a_column_of_nothing_but_splits_needs_no_usual_name(tmp_path):
     file = table(tmp_path, ["train", "dev", "test"], column="stage")
-    assert by_key("classify", file) == [["w0"], ["w1"], ["w2"]] and origins(file)[1].is_own
+    assert by_key("classify", file) == [["w0"], ["w1"], ["w2"]] and dev_split(file) == "present"
     file = table(tmp_path, ["train", "bus", "test"], column="topic")
     assert len(words("classify", file, "train")) == 3
     (tmp_path / "a.tsv").write_text("train\tw0\ta\ndev\tw1\ta\n")
@@ -81,14 +81,14 @@ def test_a_table_of_words_has_a_split_column_too(tmp_path):
     rows = ["1,Ann,B-PER,train", "1,ran,O,train", "2,Bo,B-PER,dev", "3,Cy,B-PER,test"]
     (tmp_path / "a.csv").write_text("\n".join(["sentence_id,word,tag,split", *rows]))
     assert by_key("ner", tmp_path / "a.csv") == [["Ann"], ["Bo"], ["Cy"]]
-    assert all(x.is_own for x in origins(tmp_path / "a.csv"))
+    assert dev_split(tmp_path / "a.csv") == "present"
 
 
 @pytest.mark.parametrize("marks", [["test", "test"], ["0", "1"], ["news", "web"]])
 def test_a_column_that_divides_nothing_leaves_every_row(tmp_path, marks):
     file = table(tmp_path, marks)
     assert by_key("classify", file) == [["w0", "w1"]] * 3
-    assert len(set(origins(file))) == 1 and not origins(file)[1].is_own
+    assert dev_split(file) == "undivided"
 
 
 def test_an_unknown_split_is_refused_and_a_column_of_labels_is_not_one_of_splits(tmp_path):
@@ -128,8 +128,7 @@ def test_test_is_never_dev_but_can_be_scored(tmp_path, task, make, scored):
     source = make(tmp_path)
     with pytest.raises(NoSplit, match="has no dev split"):
         words(task, DevSource(source))
-    train, dev, test = origins(source)
-    assert dev is None and test.is_own and train != test
+    assert dev_split(source) == "missing"
     assert words(task, source)[0] == scored and scored not in words(task, source, "train")
 
 
@@ -138,11 +137,9 @@ def test_a_folder_of_test_rows_is_not_trained_on(tmp_path):
         words("classify", folder_of(tmp_path, "test"), "train")
 
 
-def test_a_file_is_the_same_origin_by_its_folder_or_a_link(tmp_path):
-    (tmp_path / "set").mkdir()
-    home = folder_of(tmp_path / "set", "train", "dev")
-    (tmp_path / "link.jsonl").symlink_to(tmp_path / "set/dev.jsonl")
-    assert origins(home)[1] == origins(tmp_path / "link.jsonl")[2] != origins(home)[0]
+def test_a_folder_has_a_dev_split_and_one_of_its_files_has_none(tmp_path):
+    assert dev_split(folder_of(tmp_path, "train", "dev")) == "present"
+    assert dev_split(tmp_path / "dev.jsonl") == "undivided"
 
 
 def test_word_order_keeps_the_splits_of_plain_text_apart(tmp_path):

@@ -6,18 +6,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from pert_jax.errors import InputError
-from pert_jax.finetuning.classify.files import PAIRS, QUERY_PAIRS, TEXTS
-from pert_jax.finetuning.columns import (
-    Split,
-    collect,
-    column_names,
-    id_of,
-    open_source,
-    part_of,
-    read_source,
-)
-from pert_jax.finetuning.label_cells import NUMBER
-from pert_jax.finetuning.unusable import Limit, Tally
+from pert_jax.finetuning import task_files
+from pert_jax.finetuning.task_files import EMPTY_TEXT, Split, TaskFile, id_of, wanted_split
+from pert_jax.finetuning.text_files import NUMBER, PAIRS, QUERY_PAIRS, TEXTS
 from pert_jax.reading import splits, tables
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import say
@@ -37,7 +28,7 @@ class Texts:
     score: float | None = None
     id: str | None = None
     role: str = ""  # In a BEIR folder, each query and each document is an example.
-    relevant: dict[str, float] = dataclasses.field(default_factory=dict)  # A query's, by id
+    relevant: dict[str, float] = dataclasses.field(default_factory=dict)  # A query's grades, by id
 
     def __str__(self) -> str:
         texts = " and ".join(repr(text[:80]) for text in self.texts)
@@ -49,7 +40,6 @@ def is_beir(name: str) -> bool:
 
 
 def judgements_file(folder: storage.Path, part: splits.Wanted) -> storage.Path:
-    """Of a BEIR folder."""
     held = {file.name: file for file in storage.visible_entries(folder / "qrels")}
     if found := [held[f"{x}.tsv"] for x in splits.spellings(part) if f"{x}.tsv" in held]:
         return found[0]
@@ -59,19 +49,17 @@ def judgements_file(folder: storage.Path, part: splits.Wanted) -> storage.Path:
 
 def read(name: str, options: TaskOptions, split: Split) -> Sequence[Texts]:
     if not is_beir(name):
-        return read_source(_texts if split == "predict" else _groups, name, options, split)
+        return task_files.read_file(_texts if split == "predict" else _groups, name, options, split)
     if split == "predict":
         raise InputError(f"{name} is a BEIR folder. Name its corpus.jsonl or its queries.jsonl.")
-    return _beir(storage.path(name), options, part_of(name, split))
+    return _beir(storage.path(name), options, wanted_split(name, split))
 
 
-def _texts(source: tables.Source, options: TaskOptions, split: Split) -> Sequence[Texts]:
-    names = column_names(options.text_column, (*TEXTS, "query", "document", "passage"), split)
-    if (rows := tables.stream_rows(source, names)) is None:
-        if source.is_named_as_table and source.head:
-            raise tables.no_header(source, "text")
-        return collect((Texts((line,)) for line in source.lines), split)
-    return collect((Texts((_titled(row, names),), id=id_of(row)) for row in rows), split)
+def _texts(file: TaskFile) -> Sequence[Texts]:
+    names = file.names(file.options.text_column, (*TEXTS, "query", "document", "passage"))
+    if (rows := tables.stream_rows(file, names)) is None:
+        return file.collect(Texts((line,)) for line in file.plain_lines("text"))
+    return file.collect(Texts((_titled(row, names),), id=id_of(row)) for row in rows)
 
 
 def _titled(row: tables.Row, names: Sequence[str]) -> str:
@@ -81,47 +69,44 @@ def _titled(row: tables.Row, names: Sequence[str]) -> str:
     return f"{row.text(title)} {text}" if title and is_titled else text
 
 
-def _groups(source: tables.Source, options: TaskOptions, split: Split) -> Sequence[Texts]:
-    named = filter(None, (options.text_column, options.pair_column, options.label_column))
-    rows = tables.stream_rows(source, (*named, *itertools.chain(*_PAIRS), *_NEGATIVES, *_SCORES))
-    if rows is None:
-        raise tables.no_header(source, "query,document")
-    examples, empty = list[Texts](), Tally()
+def _groups(file: TaskFile) -> Sequence[Texts]:
+    if (rows := file.rows((*itertools.chain(*_PAIRS), *_NEGATIVES, *_SCORES))) is None:
+        raise tables.no_header(file, "query,document")
+    examples, options = list[Texts](), file.options
     for row in rows:
         usual = next((pair for pair in _PAIRS if all(row.find([x]) for x in pair)), _PAIRS[0])
         first = row.require([options.text_column or usual[0]], "text_column", ", and pair_column")
         second = row.require([options.pair_column or usual[1]], "pair_column")
         named_key = options.label_column and row.require([options.label_column], "label_column")
         key = named_key or row.find(_SCORES)
-        score = NUMBER.read(row, key) if key and row.value(key) is not None else None
+        score = NUMBER.parse(row, key) if key and row.value(key) is not None else None
         keys = filter(None, (first, second, None if key else row.find(_NEGATIVES)))
         examples.append(Texts(tuple(map(row.text, keys)), score, id_of(row)))
         if not all(map(str.strip, examples[-1].texts)):
-            empty.add(row.where)
+            file.count(EMPTY_TEXT, row.where)
         if len({(len(x.texts), x.score is None) for x in (examples[0], examples[-1])}) > 1:
             raise InputError(
                 f"{row.where}: of this row and the first, only one has a score or a negative. Give "
                 "one in every row, or in none."
             )
-    limit = Limit(len(examples), options.max_unusable_rate, split)
-    limit.check(empty, "rows have an empty text", "read as they are", "Correct them")
+    file.report(EMPTY_TEXT, len(examples))
     return examples
 
 
 def _beir(folder: storage.Path, options: TaskOptions, part: splits.Wanted) -> Sequence[Texts]:
-    """To train on, each relevant pair. To score, the judged queries and then every document."""
+    """Returns the relevant pairs to train on, or else the judged queries and every document."""
     file = judgements_file(folder, part)
     judged, places = collections.defaultdict[str, dict[str, float]](dict), {}
     source = tables.Source(str(file), options.encoding)
     for row in tables.stream_rows(source, ("query-id", "corpus-id", "score")) or ():
         query, document = (row.text(row.require([x])).strip() for x in ("query-id", "corpus-id"))
-        judged[query][document] = NUMBER.read(row, row.require(["score"])) or 0.0
+        judged[query][document] = NUMBER.parse(row, row.require(["score"])) or 0.0
         places["query", query] = places["document", document] = row.where
     if not judged:
         raise InputError(f"{file} has no judgements under a header of query-id, corpus-id, score.")
 
     def items(name: str, role: str) -> Iterator[Texts]:
-        source = open_source(str(folder / name), TaskOptions(options.encoding), "predict")
+        source = tables.Source(str(folder / name), options.encoding)
         for row in tables.stream_rows(source, ()) or ():
             key = row.text(row.require(["_id", "id"]))
             if places.pop((role, key), None) or (role == "document" and part != "train"):

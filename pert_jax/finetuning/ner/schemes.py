@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Sequence
 
-from pert_jax.finetuning.tagging.files import TAG
+from pert_jax.finetuning.tag_files import TAG
 
 Entity = tuple[str, int, int]  # Its type, its first word, and the word after its last
 OUTSIDE = "O"
@@ -12,7 +12,7 @@ _SYNONYMS = {"M": "I", "L": "E", "U": "S"}
 
 @functools.cache
 def parse(tag: str) -> tuple[str, str]:
-    """A tag's role (O, B, I, E or S) and type. A model's label with no role is read as I."""
+    """Returns a tag's role (O, B, I, E or S) and type. A label with no role is read as I."""
     match = TAG.fullmatch(tag)
     if not match:
         return "I", tag
@@ -33,7 +33,7 @@ def entities(tags: Sequence[str]) -> list[Entity]:
 
 
 def complete_labels(letters: Iterable[str], types: Iterable[str]) -> tuple[str, ...]:
-    """Every tag of the scheme that uses `letters`, so that any entity can be written."""
+    """Returns every tag of the scheme that uses `letters`, so that any entity can be written."""
     seen, roles = set(letters), "BI"
     if seen & set("MESLU"):
         roles = "BMES" if "M" in seen else "BILU" if seen & set("LU") else "BIES"
@@ -67,6 +67,6 @@ class Scheme:
         return not left_open and not starts_inside
 
     def _name(self, roles: str, kind: str) -> str:
-        """The label of the first of `roles` that the model has."""
+        """Returns the label of the first of `roles` that the model has."""
         names = (self._names[role, kind] for role in roles if (role, kind) in self._names)
         return next(names, f"{roles[0]}-{kind}")

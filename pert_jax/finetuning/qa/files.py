@@ -1,33 +1,32 @@
 """Reads questions: SQuAD's layout, CMRC 2018's own, or one question a row."""
 
-import collections
 import dataclasses
-import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pert_jax.errors import InputError
-from pert_jax.finetuning.columns import Split, collect, column_names
-from pert_jax.finetuning.unusable import Limit, Tally
+from pert_jax.finetuning.task_files import NOT_USED, Fault, TaskFile
 from pert_jax.reading import tables
 from pert_jax.reading.list_cells import printed_list
 from pert_jax.reading.tables import Row
-from pert_jax.runtime.console import say
-from pert_jax.settings.finetuning import TaskOptions
 
 _QUESTIONS = ("question", "query_text", "query", "问题")
 _CONTEXTS = ("context", "context_text", "passage", "paragraph")
 _ANSWERS = ("answers", "answer", "answer_text", "答案")
 _IDS = ("id", "query_id", "qid")
 _NESTED = ("data", "paragraphs", "qas")
-_UNLABELLED, _ABSENT = "have no answers field", "have no answer that is in the context"
-_EMPTY = "are empty, or have an empty context"
-_UNUSABLE = {  # What becomes of a few such questions, and the fix for many
-    _UNLABELLED: ("neither trained on nor scored", "Give each its answers, or an empty list"),
-    _ABSENT: ("scored, but not trained on", "Copy each answer from its context"),
-    _EMPTY: ("read as they are", "Correct them"),
-}
+_UNLABELLED = Fault("questions have no answers field", NOT_USED, "Give each a list of its answers")
+_EMPTY = Fault("questions are empty, or have an empty context", fix="Correct them")
+_ABSENT = Fault(
+    "questions have no answer that is in the context",
+    "scored, but not trained on",
+    "Copy each answer from its context, as plain text",
+)
+_REPEATED = Fault("questions repeat an id", "in predictions.json only once")
+_NUMBER = Fault("questions have an answer that is a JSON number", "read as text")
+_NO_START = Fault("questions have no answer_start", "placed at the first occurrence")
+_WRONG_START = Fault("questions have a wrong answer_start", "placed at the nearest occurrence")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,24 +34,22 @@ class Question:
     id: str
     question: str
     context: str
-    answers: tuple[str, ...] | None = None  # Empty if there is no answer; None if unlabelled
-    span: tuple[int, int] | None = None  # Of the first answer that the context holds
+    answers: tuple[str, ...] | None = None  # It is () if there is none, and None if unlabelled.
+    span: tuple[int, int] | None = None  # This places the first answer that the context holds.
 
     def __str__(self) -> str:
         answer = f", answered {self.answers[0][:80]!r}" if self.answers else ""
         return f"{self.question[:80]!r} about {self.context[:60]!r}{answer}"
 
 
-def read(source: tables.Source, options: TaskOptions, split: Split) -> Sequence[Question]:
-    questions = column_names(options.text_column, _QUESTIONS, split)
-    contexts = column_names(options.pair_column, _CONTEXTS, split)
-    answers = column_names(options.label_column, _ANSWERS, split)
-    rows = tables.read_rows(source, (*questions, *contexts, *answers))
-    if rows is None:
-        if split == "predict" and not any(map(str.strip, source.lines)):
+def read(file: TaskFile) -> Sequence[Question]:
+    questions = file.names(file.options.text_column, _QUESTIONS)
+    contexts = file.names(file.options.pair_column, _CONTEXTS)
+    answers = file.names(file.options.label_column, _ANSWERS)
+    if (rows := file.rows((*questions, *contexts, *answers))) is None:
+        if file.is_predicting and not any(map(str.strip, file.lines)):
             return []
-        raise tables.no_header(source, "question,context,answer")
-    notes: dict[str, Tally] = collections.defaultdict(Tally)
+        raise tables.no_header(file, "question,context,answer")
     tops = (row for row in rows if list(row.fields) != ["header"])  # MRQA starts with one.
     leaves = (leaf for top in tops for leaf in _flatten(top, contexts))
     ids, is_labelled = set[str](), False
@@ -63,43 +60,32 @@ def read(source: tables.Source, options: TaskOptions, split: Split) -> Sequence[
         question = row.text(row.require(questions, "text_column"))
         context = row.text(row.require(contexts, "pair_column"))
         if not (question.strip() and context.strip()):
-            notes[_EMPTY].add(row.where)
+            file.count(_EMPTY, row.where)
         if name in ids:
-            notes["repeat an id, so the official predictions keep only the last"].add(row.where)
-        if split != "predict":
+            file.count(_REPEATED, row.where)
+        if not file.is_predicting:
             ids.add(name)
         is_impossible = str(row.get(["is_impossible"])).lower() in ("true", "1")
         given = [] if is_impossible else _answers(row, answers)
         is_labelled |= is_impossible or bool(given)
         if given is None:
-            notes[_UNLABELLED].add(row.where)
+            file.count(_UNLABELLED, row.where)
             return Question(name, question, context)
-        return _locate(Question(name, question, context), given, row.where, notes)
+        return Question(name, question, context, *_locate(given, context, file, row.where))
 
-    examples = collect(itertools.starmap(question_in, enumerate(leaves)), split)
+    examples = file.collect(question_in(number, row) for number, row in enumerate(leaves))
     if not is_labelled:
-        if split == "train" and examples:
-            raise InputError(f"{source.name} has no answers. Train on a file that does.")
+        if file.is_training and examples:
+            raise InputError(f"{file.name} has no answers. Train on a file that does.")
         # A test set with its answers taken out is not a set of unanswerable questions.
-        return collect((Question(e.id, e.question, e.context) for e in examples), split)
-    if split == "train" and any(e.answers for e in examples) and not any(e.span for e in examples):
-        first = next(example for example in examples if example.answers)
-        raise InputError(
-            f"{source.name}: no answer is in its context, so nothing can be trained on. The first "
-            f"is {(first.answers or '')[0][:80]!r}. Write each as its plain text, or save the file "
-            "as JSON Lines or Parquet."
-        )
-    limit = Limit(len(examples), options.max_unusable_rate, split)
-    for note, tally in notes.items():
-        if note in _UNUSABLE:
-            limit.check(tally, f"questions {note}", *_UNUSABLE[note])
-        else:
-            say(f"{tally.count:,} of {len(examples):,} questions {note} (first: {tally.first}).")
+        return file.collect(Question(e.id, e.question, e.context) for e in examples)
+    for fault in file.faults:
+        file.report(fault, len(examples))
     return examples
 
 
 def _flatten(row: Row, contexts: tuple[str, ...]) -> Iterator[Row]:
-    """The questions under `row`, each with the context of its paragraph."""
+    """Yields the questions under `row`, each with the context of its paragraph."""
     key = row.find(_NESTED)
     if key is None or isinstance(row.fields[key], str):
         yield row
@@ -114,14 +100,14 @@ def _flatten(row: Row, contexts: tuple[str, ...]) -> Iterator[Row]:
 
 
 def _answers(row: Row, names: tuple[str, ...]) -> list[tuple[Any, Any]] | None:
-    """Each answer's text and stated start."""
+    """Returns each answer's text and stated start."""
     value = row.get(names)
     if value is None:
         return None
     if isinstance(value, str) and value.startswith(("['", '["', "[{", "[]", "{'", '{"')):
         [value] = printed_list(f"[{value}]", row.where) or [value]
     found: list[tuple[Any, Any]] = []
-    detected = row.get(["detected_answers"])  # MRQA's places
+    detected = row.get(["detected_answers"])  # MRQA keeps the starts here.
     for item in detected if isinstance(detected, list) else ():
         found += [(item["text"], start) for start, _ in item.get("char_spans", ())[:1]]
     value = [x for x in value if x not in dict(found)] if found else value
@@ -137,30 +123,27 @@ def _answers(row: Row, names: tuple[str, ...]) -> list[tuple[Any, Any]] | None:
     return [(text, start) for text, start in found if str(text).strip()]
 
 
-def _locate(
-    example: Question, given: list[tuple[Any, Any]], where: str, notes: dict[str, Tally]
-) -> Question:
-    texts, spans, problems = [], [], set()
+def _locate(given: list[tuple[Any, Any]], context: str, file: TaskFile, where: str) -> tuple:
+    """Returns the answers' texts, and the span of the first one that the context holds."""
+    texts, spans, faults = [], [], []
     for value, stated in given:
         text = tables.as_text(value, f"{where}: an answer")
         if not isinstance(value, str):
-            problems.add("have an answer that is a JSON number, read as text")
-            if text not in example.context and text.removesuffix(".0") in example.context:
+            faults.append(_NUMBER)
+            if text not in context and text.removesuffix(".0") in context:
                 text = text.removesuffix(".0")
         texts.append(text)
         stated = str(stated).strip().removesuffix(".0")
         start = int(stated) + len(text) - len(text.lstrip()) if stated.isdecimal() else None
-        if span := _nearest(example.context, text.strip(), start or 0):
+        if span := _nearest(context, text.strip(), start or 0):
             spans.append(span)
-            if start is None:
-                problems.add("have an answer with no answer_start: its first occurrence is used")
-            elif span[0] != start:
-                problems.add("have a wrong answer_start: the nearest occurrence is used")
+            if span[0] != start:
+                faults.append(_NO_START if start is None else _WRONG_START)
     if given and not spans:
-        problems.add(_ABSENT)
-    for problem in sorted(problems):
-        notes[problem].add(where)
-    return dataclasses.replace(example, answers=tuple(texts), span=spans[0] if spans else None)
+        faults.append(_ABSENT)
+    for fault in dict.fromkeys(faults):
+        file.count(fault, where)
+    return tuple(texts), spans[0] if spans else None
 
 
 def _nearest(context: str, text: str, start: int) -> tuple[int, int] | None:

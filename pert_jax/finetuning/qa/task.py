@@ -13,13 +13,12 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from pert_jax.finetuning import scores
-from pert_jax.finetuning.columns import Split, read_source
 from pert_jax.finetuning.features import by_example, windows
 from pert_jax.finetuning.qa import files, rules
 from pert_jax.finetuning.qa.files import Question
-from pert_jax.finetuning.task import Feature, Prediction, Task, strings_in
-from pert_jax.finetuning.unusable import Limit, Tally
+from pert_jax.finetuning.scores import FEWEST_TO_JUDGE, log_softmax
+from pert_jax.finetuning.task import Feature, Features, Logits, Predictions, Task, strings_in
+from pert_jax.finetuning.task_files import Fault, Split, read_file
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.dropout import NO_DROPOUT, Dropout
 from pert_jax.model.family import SPANS
@@ -29,10 +28,11 @@ from pert_jax.model.model import Batch, Heads, Model
 from pert_jax.runtime.console import say, table
 from pert_jax.settings.finetuning import TaskOptions
 from pert_jax.training.criterion import Totals, total
+from pert_jax.training.metrics import Scores
 
 _CONTEXTS_TO_JUDGE = 20_000
-_KINDS = ("with no answer", "answered")
-NO_ANSWER = "no_answer"  # The label of a model that may decline to answer
+NO_ANSWER = "no_answer"  # A model with this label may decline to answer.
+Questions = Sequence[Question]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,8 +53,8 @@ class Answering(Task):
     input_forms = 'a {"question", "context"} dict or a (question, context) tuple'
     longest_window = 512
 
-    def read(self, source: str, options: TaskOptions, split: Split) -> Sequence[Question]:
-        return read_source(files.read, source, options, split)
+    def read(self, source: str, options: TaskOptions, split: Split) -> Questions:
+        return read_file(files.read, source, options, split)
 
     def from_input(self, number: int, value: Any) -> Question | None:
         name = number
@@ -72,31 +72,24 @@ class Answering(Task):
     def is_labelled(self, example: Question) -> bool:
         return example.answers is not None
 
-    def failure(
-        self,
-        examples: Sequence[Question],
-        predictions: Sequence[Prediction],
-        found: dict[str, float],
-    ) -> str:
+    def failure(self, examples: Questions, predictions: Predictions, scores: Scores) -> str:
         answers, count = {each["answer"] for each in predictions}, len(examples)
         if len(answers) == 1 < len({each.answers for each in examples} - {None}):
             return f"it answers {answers.pop()[:80]!r} to all {count:,} dev questions"
-        is_always_wrong = count >= scores.FEWEST_TO_JUDGE and not found.get("exact_match", 1)
+        is_always_wrong = count >= FEWEST_TO_JUDGE and not scores.get("exact_match", 1)
         return f"it answers none of the {count:,} dev questions right" if is_always_wrong else ""
 
-    def describe_splits(self, by_split: Mapping[str, Sequence[Question]]) -> None:
-        def kind(example: Question) -> str:
-            return "unlabelled" if example.answers is None else _KINDS[bool(example.answers)]
-
-        counts = {k: collections.Counter(map(kind, v)) for k, v in by_split.items()}
-        rows = [[x, *(f"{each[x]:,}" for each in counts.values())] for x in (*_KINDS, "unlabelled")]
-        say(table([["questions", *counts], *rows]))
+    def describe_splits(self, by_split: Mapping[str, Questions]) -> None:
+        rows = [["questions", "answered", "with no answer", "unlabelled"]]
+        for split, examples in by_split.items():
+            counts = collections.Counter(x.answers and "answered" for x in examples)
+            rows.append([split, *(f"{counts[kind]:,}" for kind in ("answered", (), None))])
+        say(table(rows))
 
     def shown_input(self, example: Question, names: Mapping[str, str]) -> dict[str, Any]:
-        gold = {} if example.answers is None else {"gold": list(example.answers)}
-        return {"question": example.question, "context": example.context} | gold
+        return {"question": example.question, "context": example.context, "gold": example.answers}
 
-    def find_labels(self, examples: Sequence[Question], known: tuple[str, ...]) -> tuple[str, ...]:
+    def find_labels(self, examples: Questions, known: tuple[str, ...]) -> tuple[str, ...]:
         return (NO_ANSWER,) if any(example.answers == () for example in examples) else ()
 
     def heads(self, size: Architecture, dtype: DTypeLike, rngs: nnx.Rngs) -> Heads:
@@ -106,19 +99,17 @@ class Answering(Task):
         return model.head(model.encode(batch, dropout))  # transformers has no dropout here.
 
     def loss(self, model: Model, batch: Batch, dropout: Dropout) -> Totals:
-        """The mean of the start's and the end's cross-entropy, each over its own window."""
+        """Returns the mean of the start's and the end's cross-entropy, each over its window."""
         logits_bn2, segments_bn = self.logits(model, batch, dropout), batch["segment_ids"]
         logits_bn2 -= segment_maxima(jax.lax.stop_gradient(logits_bn2), segments_bn)
         losses_bn2 = jnp.log(segment_sums(jnp.exp(logits_bn2), segments_bn)) - logits_bn2
         return {"loss": total(losses_bn2, (batch["targets"] > 0) & (segments_bn[..., None] > 0))}
 
-    def official_predictions(
-        self, examples: Sequence[Question], predictions: Sequence[Prediction]
-    ) -> dict[str, str]:
-        """What SQuAD's and CMRC's own scorers read."""
+    def official_predictions(self, examples: Questions, predictions: Predictions) -> dict[str, str]:
+        """Returns what SQuAD's and CMRC's own scorers read."""
         return {e.id: ours["answer"] for e, ours in zip(examples, predictions, strict=True)}
 
-    def features(self, examples: Sequence[Question]) -> list[Window]:
+    def features(self, examples: Questions) -> list[Window]:
         frame = self.tokenizer.frame
         room = self.seq_len - frame.added(is_pair=True)
         question_tokens = min(self.options.max_question_tokens, room // 2)
@@ -146,32 +137,21 @@ class Answering(Task):
                 features.append(Window(number, ids, types, targets, first, offsets))
         return features
 
-    def decode(
-        self,
-        examples: Sequence[Question],
-        features: Sequence[Feature],
-        logits: Sequence[np.ndarray],
-    ) -> list[Prediction]:
+    def decode(self, examples: Questions, features: Features, logits: Logits) -> Predictions:
         groups = by_example(len(examples), features, logits)
         return [self._answer(*pair) for pair in zip(examples, groups, strict=True)]
 
-    def score(
-        self, examples: Sequence[Question], predictions: Sequence[Prediction]
-    ) -> dict[str, float]:
-        pairs = [
-            (prediction["answer"], example.answers or ("",))
-            for example, prediction in zip(examples, predictions, strict=True)
-            if example.answers is not None
-        ]
-        if not pairs:
+    def score(self, examples: Questions, predictions: Predictions) -> Scores:
+        if not any(map(self.is_labelled, examples)):
             return {}
-        rule = rules.cmrc if self._scoring(examples) == "cmrc" else rules.squad
-        if rule is rules.squad:
-            pairs = [(answer, rules.squad_golds(golds)) for answer, golds in pairs]
-        best = [np.max([rule(answer, gold) for gold in golds], axis=0) for answer, golds in pairs]
+        rule, best = rules.cmrc if self._scoring(examples) == "cmrc" else rules.squad, []
+        for example, prediction in zip(examples, predictions, strict=True):
+            if (golds := example.answers) is not None:
+                golds = rules.squad_golds(golds) if rule is rules.squad else golds or ("",)
+                best.append(np.max([rule(prediction["answer"], gold) for gold in golds], axis=0))
         return dict(zip(("exact_match", "f1"), np.mean(best, axis=0).tolist(), strict=True))
 
-    def _scoring(self, examples: Sequence[Question]) -> str:
+    def _scoring(self, examples: Questions) -> str:
         if self.options.scoring:
             return self.options.scoring
         first = itertools.islice(examples, _CONTEXTS_TO_JUDGE)
@@ -183,23 +163,19 @@ class Answering(Task):
         )
         return name
 
-    def training_features(self, examples: Sequence[Question]) -> list[Window]:
+    def training_features(self, examples: Questions) -> list[Window]:
         features = [feature for feature in self.features(examples) if feature.targets.any()]
         whole = {feature.example for feature in features if not feature.targets[0, 0]}
         lost = {n for n, example in enumerate(examples) if example.span and n not in whole}
         if lost:  # Training on them would teach that the context holds no answer.
             prefix, first = self.run_facts.key_prefix, f"question {examples[min(lost)].id}"
             fix = f"A larger {prefix}data.seq_len or a smaller {prefix}data.stride keeps more"
-            Limit(len(examples), self.options.max_unusable_rate, "train", prefix).check(
-                Tally(len(lost), first),
-                "answers fit in no window",
-                "left out of training",
-                f"{fix}. Set one",
-            )
+            fault = Fault("answers fit in no window", "left out of training", f"{fix}. Set one")
+            fault.report(len(lost), len(examples), first, self.options.max_unusable_rate, prefix)
             say(f"{fix}.")
         return [feature for feature in features if feature.example not in lost]
 
-    def _answer(self, example: Question, group: list[tuple[Window, np.ndarray]]) -> Prediction:
+    def _answer(self, example: Question, group: list[tuple[Window, np.ndarray]]) -> dict[str, Any]:
         found: dict[tuple[int, int], float] = {}
         for window, logits in group:
             for start, end, value in self._best_spans(window, logits):
@@ -210,28 +186,24 @@ class Answering(Task):
             # The answer is absent only if it is absent from every window.
             found[0, 0] = min(float(logits[0, 0]) + float(logits[0, 1]) for _, logits in group)
         ranked = sorted(found, key=lambda span: -found[span])
-        probabilities = np.exp(
-            scores.log_softmax(np.array([found[span] for span in ranked]))
-        ).tolist()
+        chances = np.exp(log_softmax(np.array([found[span] for span in ranked]))).tolist()
         n_best = [
             {"answer": example.context[start:end], "start": start, "end": end, "score": chance}
-            for (start, end), chance in zip(
-                ranked[: self.options.n_best], probabilities, strict=False
-            )
+            for (start, end), chance in zip(ranked[: self.options.n_best], chances, strict=False)
         ]
         return {"id": example.id, **n_best[0], "n_best": n_best}
 
     def _best_spans(self, window: Window, logits: np.ndarray) -> list[tuple[int, int, float]]:
-        """The first character, the end character and the logit of a window's best spans."""
+        """Returns the start and end, in characters, and the logit of a window's best spans."""
         count = len(window.offsets)
         if not count:
             return []
         starts, ends = np.asarray(logits[window.first : window.first + count], np.float32).T
         longest = min(self.options.max_answer_tokens, count)
         padded = np.concatenate([ends, np.full(longest - 1, -np.inf, np.float32)])
-        # [start, length - 1]: every allowed span, so the best is never missed.
+        # The sums are [start, length - 1]: every allowed span, so the best is never missed.
         sums = (starts[:, None] + np.lib.stride_tricks.sliding_window_view(padded, longest)).ravel()
-        # More than asked for, so that a score does not depend on a small n_best.
+        # It keeps more than were asked for, so that a score does not depend on a small n_best.
         keep = min(max(self.options.n_best, TaskOptions.n_best), len(sums))
         best = np.sort(np.argpartition(-sums, keep - 1)[:keep])
         best = best[best // longest + best % longest < count]
@@ -241,7 +213,7 @@ class Answering(Task):
 
 
 def _tokens_of(span: tuple[int, int] | None, offsets: np.ndarray) -> tuple[int, int] | None:
-    """The first and the last token that overlap a span of characters."""
+    """Returns the first and the last token that overlap a span of characters."""
     if span is None:
         return None
     inside = np.flatnonzero((offsets[:, 1] > span[0]) & (offsets[:, 0] < span[1]))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import regex
 
-from pert_jax.finetuning.tagging.sentence import Sentence
+from pert_jax.finetuning.tagging import Sentence
 
 LABELS = ("O", "B", "I", "E")
 GAP = "G"  # A further label, for words that stay between the two chunks
@@ -43,7 +43,7 @@ def may_follow(before: str | None, after: str | None) -> bool:
 
 
 def edges(swap: Sequence[int]) -> tuple[int, int, int, int]:
-    """The start and the end of each chunk."""
+    """Returns the start and the end of each chunk."""
     return swap[0], swap[1], swap[-2], swap[-1]
 
 
@@ -68,11 +68,8 @@ def apply(sentence: Sentence, swaps: Sequence[Swap]) -> str:
         (a, b), (c, d) = sentence.characters(start, after), sentence.characters(middle, end)
         head, first, gap, second, tail = text[:a], text[a:b], text[b:c], text[c:d], text[d:]
         lead = head[len(head.rstrip()) :]
-        if (
-            head
-            and after == middle
-            and ((not gap and _CLINGING.match(second)) or (not lead and _CLINGING.match(first)))
-        ):
+        is_clinging = (not gap and _CLINGING.match(second)) or (not lead and _CLINGING.match(first))
+        if head and after == middle and is_clinging:
             # A mark such as a comma clings to whichever word comes before it.
             head, gap = head.rstrip() + gap, lead
         text = head
@@ -82,14 +79,14 @@ def apply(sentence: Sentence, swaps: Sequence[Swap]) -> str:
 
 
 def would_fuse(left: str, right: str) -> bool:
-    """Whether two words would read as one with nothing between them."""
+    """Returns whether two words would read as one with nothing between them."""
     return bool(_TOUCHING.match(left[-1:] + right[:1]))
 
 
 def explain(
     wrong: Sentence, corrected: Sentence, with_gaps: bool = False
 ) -> tuple[Swap, ...] | None:
-    """The swaps that turn one into the other moving fewest words, case aside. None if none do."""
+    """Returns the swaps that correct `wrong` and move fewest words, case aside, if any do."""
     codes: dict[str, str] = {}
     # A character stands for each word, so that a swap is a rotation of a string.
     ours, theirs = (
@@ -116,7 +113,7 @@ def explain(
 
 
 def _cuts(ours: str, theirs: str, with_gaps: bool) -> tuple[int, ...]:
-    """Where to cut `ours` so that exchanging its two ends gives `theirs`. Empty if nowhere."""
+    """Returns where to cut `ours` so that exchanging its two ends gives `theirs`, if anywhere."""
     if (turn := (ours * 2).find(theirs)) >= 0:
         return (turn,) if turn else ()
     for gap in range(1, len(ours) - 1) if with_gaps else ():

@@ -1,1 +1,0 @@
-"""One tag a word: what named entities and word order share."""
