@@ -30,9 +30,9 @@ CHECKPOINT_EVERY, STEPS_PER_FAULT = 20, 60
 HOST = """
 import time
 from pert_jax.__main__ import main
-from pert_jax.runtime import lease
+from pert_jax.runtime import locks
 from pert_jax.training import loop
-lease.RENEW_SECONDS = 0.5  # So that a start after a kill waits 3 seconds, and not 30
+locks.RENEW_SECONDS = 0.5  # So that a start after a kill waits 3 seconds, and not 30
 start_step = loop._start_step
 loop._start_step = lambda *arguments: time.sleep({pause}) or start_step(*arguments)
 main()

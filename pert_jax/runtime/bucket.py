@@ -2,12 +2,11 @@
 
 import asyncio
 import contextlib
-import contextvars
 import functools
 import os
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Self
 
 import aiohttp
@@ -16,31 +15,14 @@ from etils.epath import gpath, stat_utils
 from gcsfs import core, credentials, retry
 
 from pert_jax.errors import InputError, Interrupted
+from pert_jax.runtime import locks, storage
 from pert_jax.runtime.console import duration, say
 
-PATIENCE_VARIABLE, _DEFAULT_PATIENCE_SECONDS = "PERT_JAX_BUCKET_SECONDS", "600"
+_RETRY_VARIABLE, _DEFAULT_RETRY_SECONDS = "PERT_JAX_BUCKET_SECONDS", "600"
 BRIEF_SECONDS = 8.0
 _LONGEST_PAUSE_SECONDS = 15.0
-_QUIET_SECONDS = 30.0  # The time between two notices of an outage
+_QUIET_SECONDS = 30.0  # Two notices of an outage are at least this far apart.
 _CLEAN_UP_SECONDS = 60.0  # For this long after giving up, every request is brief.
-
-# A write is sent only while each of these returns True. One that raises forbids it for good.
-write_conditions: list[Callable[[], bool]] = []
-_is_brief = contextvars.ContextVar("is_brief", default=False)
-
-
-class Unavailable(Interrupted):
-    """The bucket kept failing. The same command may well work later."""
-
-
-@contextlib.contextmanager
-def briefly() -> Iterator[None]:
-    """For requests that are repeated anyway, and that nothing should wait minutes for."""
-    before = _is_brief.set(True)
-    try:
-        yield
-    finally:
-        _is_brief.reset(before)
 
 
 class RetryMiddleware:
@@ -55,8 +37,8 @@ class RetryMiddleware:
         self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
     ) -> aiohttp.ClientResponse:
         started, pause, cause = time.monotonic(), 0.25, "no answer"
-        is_brief = _is_brief.get() or started < self._gave_up_at + _CLEAN_UP_SECONDS
-        seconds = min(_patience(), BRIEF_SECONDS) if is_brief else _patience()
+        is_brief = storage.is_brief.get() or started < self._gave_up_at + _CLEAN_UP_SECONDS
+        seconds = min(_retry_seconds(), BRIEF_SECONDS) if is_brief else _retry_seconds()
         # A write that names a generation is safe whoever holds the folder.
         is_guarded = request.method != "GET" and "ifGenerationMatch" not in request.url.query
         # aiohttp drops the session's empty login when it is redirected to another server.
@@ -64,20 +46,20 @@ class RetryMiddleware:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while True:
-                    if not is_guarded or all(is_met() for is_met in tuple(write_conditions)):
+                    if not is_guarded or locks.may_write():
                         try:
                             if is_signed:
                                 self._login.apply(request.headers)
-                            return await _whole(await send(request))
+                            return await _read_checked(await send(request))
                         except Exception as error:
-                            cause = _passing_cause(error)
+                            cause = _transient_cause(error)
                     if not is_brief:
                         self._complain(started, seconds, cause)
                     await asyncio.sleep(pause * random.uniform(0.5, 1))
                     pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
         if not is_brief:
             self._gave_up_at = time.monotonic()
-        raise Unavailable(
+        raise Interrupted(
             f"The bucket kept failing for {duration(seconds)} ({cause}). What was saved is kept: "
             "run the same command to continue."
         )
@@ -89,31 +71,31 @@ class RetryMiddleware:
             say(f"The bucket is failing ({cause}). Trying for {duration(started + seconds - now)}.")
 
 
-async def _whole(response: aiohttp.ClientResponse) -> aiohttp.ClientResponse:
+async def _read_checked(response: aiohttp.ClientResponse) -> aiohttp.ClientResponse:
     content = await response.read()
     if response.status not in (403, 404, 412):  # gcsfs makes those the usual errors of a file.
         retry.validate_response(response.status, content, response.url.path)
     return response
 
 
-def _patience() -> int:
-    seconds = os.environ.get(PATIENCE_VARIABLE, _DEFAULT_PATIENCE_SECONDS)
+def _retry_seconds() -> int:
+    seconds = os.environ.get(_RETRY_VARIABLE, _DEFAULT_RETRY_SECONDS)
     if not seconds.isdecimal() or not int(seconds):
-        raise InputError(f"{PATIENCE_VARIABLE} is {seconds!r}. Set it to whole seconds, above 0.")
+        raise InputError(f"{_RETRY_VARIABLE} is {seconds!r}. Set it to whole seconds, above 0.")
     return int(seconds)
 
 
-def _passing_cause(error: Exception) -> str:
+def _transient_cause(error: Exception) -> str:
     """Describes a failure that may pass, and raises any other."""
     refresh = error if isinstance(error, google.auth.exceptions.RefreshError) else error.__cause__
-    if isinstance(refresh, google.auth.exceptions.RefreshError) and not _may_pass(refresh):
+    if isinstance(refresh, google.auth.exceptions.RefreshError) and not _is_transient(refresh):
         raise InputError(
             f"Your Google login has expired or was refused ({str(refresh.args[0])[:200]}). Run "
             "`gcloud auth application-default login`, and then the same command."
         ) from None
     if retry.is_retriable(error) or isinstance(error, google.auth.exceptions.TransportError):
         return str(error).partition("\n")[0][:200] or type(error).__name__
-    if isinstance(error, retry.HttpError) and error.code == 416:  # A range past the file's end
+    if isinstance(error, retry.HttpError) and error.code == 416:  # The range is past the end.
         raise EOFError from None
     if isinstance(error, retry.HttpError):
         raise InputError(
@@ -122,7 +104,7 @@ def _passing_cause(error: Exception) -> str:
     raise error
 
 
-def _may_pass(error: google.auth.exceptions.RefreshError) -> bool:
+def _is_transient(error: google.auth.exceptions.RefreshError) -> bool:
     """A VM's metadata server that does not answer is reported as a failed refresh too."""
     return error.retryable or isinstance(error.__cause__, google.auth.exceptions.TransportError)
 
@@ -157,10 +139,12 @@ class BucketPath(gpath.PosixGPath):
         return _stat(_files().info(str(self)))
 
     def iterdir(self) -> Iterator[Self]:
-        return self._below(_files().ls(str(self)))
+        # The console's "Create folder" stores an empty object, which lists as the folder itself.
+        paths = (type(self)(f"gs://{name}") for name in _files().ls(str(self)))
+        return (path for path in paths if path != self)
 
     def files(self) -> dict[Self, stat_utils.StatResult]:
-        """At any depth, from one listing."""
+        """Returns the files at any depth, from one listing."""
         found = _files().find(str(self), detail=True)
         files = {
             type(self)(f"gs://{name}"): found[name] for name in found if not name.endswith("/")
@@ -183,7 +167,7 @@ class BucketPath(gpath.PosixGPath):
         try:
             _files().pipe_file(str(self), data)
         except retry.ChecksumError:
-            raise Unavailable(f"{self} was damaged on its way. Run the command again.") from None
+            raise Interrupted(f"{self} was damaged on its way. Run the command again.") from None
         return len(data)
 
     def copy_to(self, target: os.PathLike[str]) -> None:
@@ -199,11 +183,11 @@ class BucketPath(gpath.PosixGPath):
             file.unlink()
 
     def generation(self) -> int:
-        """A number that changes with every write. It is 0 if there is no such object."""
+        """Returns a number that changes with every write. It is 0 if there is no such object."""
         return int(self._info().get("generation", 0))
 
     def write_if(self, generation: int, text: str) -> int | None:
-        """The new generation, or None if the object's was not `generation`."""
+        """Returns the new generation, or None if the object's was not `generation`."""
         try:
             written = _files().pipe_file(str(self), text.encode(), if_generation_match=generation)
         except (FileExistsError, retry.GenerationMismatchError):
@@ -219,8 +203,3 @@ class BucketPath(gpath.PosixGPath):
             return _files().info(str(self))
         except FileNotFoundError:
             return {}
-
-    def _below(self, names: list[str]) -> Iterator[Self]:
-        # The console's "Create folder" stores an empty object, which lists as the folder itself.
-        paths = (type(self)(f"gs://{name}") for name in names)
-        return (path for path in paths if path != self)

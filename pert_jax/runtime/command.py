@@ -16,10 +16,9 @@ from pert_jax.errors import InputError, Interrupted, PertError
 from pert_jax.runtime.console import full_traceback, say
 from pert_jax.runtime.process import DEBUG_VARIABLE, is_debugging, set_up_libraries
 
-Main = Callable[[Sequence[str]], None]
 _DEBUG_FLAG = "--debug"
 _OVERRIDE = re.compile(r"--(no)?config\.([^=]+)(?:=(.*))?", re.DOTALL)
-_FAREWELL_SECONDS, _LONG_FAREWELL_SECONDS = 15, 120
+_FAREWELL_SECONDS, _LONG_FAREWELL_SECONDS = 15, 120  # A failing host waits so long for the others.
 _LOST_HOST = re.compile(r"(?i)gloo|coordination.?service|^UNAVAILABLE|^DEADLINE_EXCEEDED")
 
 
@@ -86,15 +85,20 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def run(main: Main, argv: Sequence[str] | None = None) -> NoReturn:
+def run(main: Callable[[Sequence[str]], None], argv: Sequence[str] | None = None) -> NoReturn:
     argv = sys.argv[1:] if argv is None else argv
     if _DEBUG_FLAG in argv:  # The libraries must know before they are imported.
         os.environ[DEBUG_VARIABLE] = "1"
-    _set_up_process()
+    set_up_libraries()
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # Chinese must print under LC_ALL=C too.
+            stream.reconfigure(encoding="utf-8", errors="replace")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.unraisablehook = _report_unraisable
     try:
         main([argument for argument in argv if argument != _DEBUG_FLAG])
         sys.stdout.flush()
-    except BrokenPipeError:  # As after `| head`
+    except BrokenPipeError:  # The reader has gone, as after `| head`.
         os._exit(128 + signal.SIGPIPE)
     except (Exception, KeyboardInterrupt) as error:
         _fail(error)
@@ -102,7 +106,7 @@ def run(main: Main, argv: Sequence[str] | None = None) -> NoReturn:
 
 
 def _explain(error: BaseException) -> tuple[int, str]:
-    """The exit code and the message."""
+    """Returns the exit code and the message."""
     if isinstance(error, PertError):
         return error.exit_code, str(error) if isinstance(error, Interrupted) else f"Error: {error}"
     if isinstance(error, KeyboardInterrupt):
@@ -116,23 +120,10 @@ def _explain(error: BaseException) -> tuple[int, str]:
     return 1, "".join(traceback.format_exception(error)).rstrip()
 
 
-def _set_up_process() -> None:
-    set_up_libraries()
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # Chinese must print under LC_ALL=C too.
-            stream.reconfigure(encoding="utf-8", errors="replace")
-    signal.signal(signal.SIGTERM, _interrupt)
-    sys.unraisablehook = _report_unraisable
-
-
 def _report_unraisable(event: Any) -> None:
     # After one write fails, TensorStore complains so of every other that was under way.
     if str(event.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(event)
-
-
-def _interrupt(*_: Any) -> None:
-    raise KeyboardInterrupt
 
 
 def _fail(error: BaseException) -> NoReturn:
@@ -153,6 +144,6 @@ def _fail(error: BaseException) -> NoReturn:
 
 
 def _distributed() -> Any:
-    """`jax.distributed`, if this process is one of several hosts."""
+    """Returns `jax.distributed`, if this process is one of several hosts."""
     distributed = getattr(sys.modules.get("jax"), "distributed", None)
     return distributed if distributed and distributed.is_initialized() else None

@@ -19,7 +19,7 @@ listeners: list[Callable[[str], None]] = []  # They hear every message, even if 
 
 
 def mute() -> None:
-    """Silences this process: of several hosts, one speaks."""
+    """Silences this process, so that only one of several hosts prints."""
     global _muted
     _muted = True
 
@@ -37,7 +37,7 @@ def _tell_listeners(message: str) -> None:
 
 
 def full_traceback(error: BaseException) -> str:
-    """With the libraries' errors that our own message stands for."""
+    """Also shows the libraries' errors that `raise ... from None` hides."""
     whole = link = traceback.TracebackException.from_exception(error)
     while link:
         link.__suppress_context__ = False
@@ -54,7 +54,7 @@ def duration(seconds: float) -> str:
 
 @contextlib.contextmanager
 def waiting(title: str) -> Iterator[None]:
-    """For one long library call that reports nothing: says now and then that it is still going."""
+    """Says now and then that a long and silent library call is still going."""
     started, done = time.monotonic(), threading.Event()
 
     def remind() -> None:
@@ -74,7 +74,7 @@ def _has_screen() -> bool:
 
 
 class Progress:
-    """A bar on a terminal; elsewhere a plain line now and then."""
+    """Shows a bar on a terminal, and elsewhere a plain line now and then."""
 
     def __init__(self, title: str, unit: str, total: int | None, done: int = 0) -> None:
         self._title, self._unit, self._total = title, unit, total
@@ -131,7 +131,7 @@ def with_progress(
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """Aligned text: names on the left, and numbers on the right. A cell may be a user's label."""
+    """Aligns names on the left, and numbers on the right. A cell may be a user's label."""
     cells = [[x[:40] if x.isprintable() else repr(x[:40]) for x in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
 

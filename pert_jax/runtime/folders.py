@@ -19,7 +19,7 @@ _TRANSFERS, _PIECE_BYTES = 8, 32 << 20
 
 @contextlib.contextmanager
 def scratch(parent: storage.PathLike | None = None) -> Iterator[storage.Path]:
-    """A hidden temporary folder. It also removes those that killed processes left in `parent`."""
+    """Makes a hidden temporary folder, and removes those that killed processes left in `parent`."""
     home = pathlib.Path(parent or tempfile.gettempdir())
     home.mkdir(parents=True, exist_ok=True)
     for left in home.glob(f"{_SCRATCH_PREFIX}*"):
@@ -39,7 +39,7 @@ def scratch(parent: storage.PathLike | None = None) -> Iterator[storage.Path]:
 
 @contextlib.contextmanager
 def plainly_named(folder: storage.Path) -> Iterator[storage.Path]:
-    """The same local folder, by a name that Orbax cannot mistake for a glob pattern."""
+    """Yields the same local folder, by a name that Orbax cannot mistake for a glob pattern."""
     if not glob.has_magic(str(folder)):
         yield folder
         return
@@ -50,7 +50,7 @@ def plainly_named(folder: storage.Path) -> Iterator[storage.Path]:
 
 @contextlib.contextmanager
 def on_disk(folder: storage.Path, parts: Iterable[str]) -> Iterator[storage.Path]:
-    """For reading. Of a bucket's folder, only the entries named in `parts` are fetched."""
+    """Yields a local folder to read. From a bucket, only the entries in `parts` are fetched."""
     if not storage.is_remote(folder):
         with plainly_named(folder) as link:
             yield link
@@ -63,12 +63,14 @@ def on_disk(folder: storage.Path, parts: Iterable[str]) -> Iterator[storage.Path
                 shutil.copyfileobj(source, target, _PIECE_BYTES)
 
         wanted = set(parts)
-        _at_once(download, [name for name in file_names(folder) if name.split("/")[0] in wanted])
+        _in_parallel(
+            download, [name for name in file_names(folder) if name.split("/")[0] in wanted]
+        )
         yield home
 
 
 def file_names(folder: storage.Path) -> list[str]:
-    """At any depth, relative to `folder`."""
+    """Lists the files at any depth, relative to `folder`."""
     if storage.is_remote(folder):
         return [str(file.relative_to(folder)) for file in storage.in_bucket(folder).files()]
     files = (file for file in pathlib.Path(folder).rglob("*") if file.is_file())
@@ -85,13 +87,13 @@ def copy_to_bucket(source: storage.Path, target: storage.Path, last: str = "") -
             storage.write_bytes(target / name, (source / name).read_bytes())
 
     names = file_names(source)
-    _at_once(copy, [name for name in names if name != last])
+    _in_parallel(copy, [name for name in names if name != last])
     if last in names:
         copy(last)
 
 
 def move_durably(source: storage.Path, target: storage.Path) -> None:
-    """On a disk. After a power cut, `target` is whole or absent."""
+    """Renames a local folder. After a power cut, `target` is whole or absent."""
     for entry in [*pathlib.Path(source).rglob("*"), source]:
         _sync(entry)
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -116,6 +118,6 @@ def _sync(entry: storage.PathLike) -> None:
         os.close(descriptor)
 
 
-def _at_once(work: Callable[[str], None], names: list[str]) -> None:
+def _in_parallel(work: Callable[[str], None], names: list[str]) -> None:
     with futures.ThreadPoolExecutor(_TRANSFERS) as pool:
         list(pool.map(work, names))

@@ -7,11 +7,11 @@ from pert_jax import legacy
 from pert_jax.errors import InputError
 from pert_jax.runtime import storage
 
-FORMAT_VERSION = 4  # Of run folders, studies and exports
+FORMAT_VERSION = 4  # Run folders, studies and exports share it.
 CONFIG_FILE = "config.json"  # An export has one too.
 RESULTS_FILE, STUDY_FILE = "results.json", "study.json"
 LATEST, BEST = "checkpoints", "best"
-COMMIT_FILE = "commit_success.txt"  # Orbax's mark of a finished step, where there is no rename
+COMMIT_FILE = "commit_success.txt"  # It marks a finished checkpoint where there is no rename.
 PRETRAINING, FINETUNING, STUDY = "pretraining", "finetuning", "study"  # The kinds of settings
 _NOT_SETTINGS = (
     *("format_version", "format", "kind", "recipe"),
@@ -52,7 +52,7 @@ def has_started(folder: storage.Path) -> bool:
 
 
 def seed_name(seed: int) -> str:
-    """The folder of one seed, in a fine-tuning with several."""
+    """Names the folder of one seed, in a fine-tuning with several."""
     return f"seed-{seed}"
 
 
@@ -61,7 +61,7 @@ def seed_of(folder: storage.Path) -> int:
 
 
 def rate_name(learning_rate: float) -> str:
-    """The folder of one learning rate, in a fine-tuning with several."""
+    """Names the folder of one learning rate, in a fine-tuning with several."""
     return f"rate-{learning_rate:g}"
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 
 def alternate(rounds: int, *contenders: Callable[[], object]) -> list[float]:
-    """Each one's median seconds. They take turns, so that a noisy machine slows all alike."""
+    """Returns each one's median seconds. They take turns, so a noisy machine slows all alike."""
     seconds: list[list[float]] = [[] for _ in contenders]
     for _ in range(rounds + 1):
         for times, contender in zip(seconds, contenders, strict=True):

@@ -1,6 +1,7 @@
 """Files on a disk or in a bucket. Nothing here needs a bucket to append, rename or lock."""
 
 import contextlib
+import contextvars
 import io
 import json
 import os
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 Path: TypeAlias = epath.Path
 PathLike = str | os.PathLike[str]
+is_brief = contextvars.ContextVar("is_brief", default=False)
 
 
 def is_remote(name: PathLike) -> bool:
@@ -24,8 +26,8 @@ def is_remote(name: PathLike) -> bool:
 
 
 def path(name: PathLike) -> Path:
-    """An absolute path, or one in a bucket."""
-    os.environ.setdefault("EPATH_USE_TF", "0")  # For TFDS, whose paths are epath's own
+    """Returns an absolute path, or one in a bucket."""
+    os.environ.setdefault("EPATH_USE_TF", "0")  # TFDS makes epath's own paths.
     name = os.fspath(name)
     if not is_remote(name):
         return Path(os.path.abspath(os.path.expanduser(name)))
@@ -41,8 +43,18 @@ def in_bucket(name: PathLike) -> "BucketPath":
 
 
 @contextlib.contextmanager
+def briefly() -> Iterator[None]:
+    """Retries a bucket for seconds and not minutes. It is for requests that are repeated anyway."""
+    before = is_brief.set(True)
+    try:
+        yield
+    finally:
+        is_brief.reset(before)
+
+
+@contextlib.contextmanager
 def writing(target: Path) -> Iterator[IO[bytes]]:
-    """A file that appears whole or not at all, even if two processes write it at once."""
+    """The file appears whole or not at all, even if two processes write it at once."""
     if is_remote(target):
         content = io.BytesIO()
         yield content
@@ -129,7 +141,7 @@ def check_version(manifest: Any, newest: int, source: str) -> dict[str, Any]:
 
 
 def visible_entries(folder: Path) -> list[Path]:
-    """What a folder holds, without hidden files; nothing if it does not exist."""
+    """Lists a folder without its hidden files. One that does not exist is empty."""
     if not folder.exists():
         return []
     if not folder.is_dir():

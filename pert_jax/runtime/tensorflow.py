@@ -36,7 +36,7 @@ def load() -> Any:
 
 
 def untuned_options() -> Any:
-    """For any dataset. Closing one that is autotuned can wait a minute for the tuner to wake."""
+    """Every dataset needs these: closing an autotuned one can wait a minute for the tuner."""
     options = load().data.Options()
     options.autotune.enabled = False
     return options

@@ -20,7 +20,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
 from pert_jax.errors import InputError, Interrupted, PertError
-from pert_jax.runtime import console, host_log, locks, machine, storage
+from pert_jax.runtime import console, locks, logs, process, storage
 from pert_jax.settings.keys import to_json
 from pert_jax.training import cluster
 from pert_jax.training.mesh import make_mesh
@@ -41,7 +41,7 @@ def start_job(settings: Any) -> Mesh:
 
 def start(platform: str) -> None:
     """Joins the other hosts, if any. With several, it comes before all other use of JAX."""
-    has_tpu = machine.has_tpu()
+    has_tpu = process.has_tpu()
     if platform == "cpu":
         jax.config.update("jax_platforms", "cpu")
     elif has_tpu and not platform and os.environ.get("JAX_PLATFORMS") != "cpu":
@@ -76,7 +76,7 @@ def start(platform: str) -> None:
 @functools.cache
 def warn_of_idle_gpu() -> None:
     is_by_choice = jax.config.values["jax_platforms"] == "cpu"
-    if machine.has_nvidia_gpu() and jax.default_backend() == "cpu" and not is_by_choice:
+    if process.has_nvidia_gpu() and jax.default_backend() == "cpu" and not is_by_choice:
         console.say(
             "Warning: this machine has an NVIDIA GPU, and JAX is using the CPU. Run "
             f"`{_INSTALLS['gpu']}` (cuda12 for a driver older than 580), and check that "
@@ -184,7 +184,7 @@ def claim(folder: storage.Path) -> Iterator[None]:
         if jax.process_count() > 1:
             _require_shared(folder)
             _share_compile_cache(folder)
-        with host_log.keeping(folder, jax.process_index()):
+        with logs.host_log(folder, jax.process_index()):
             yield
 
 

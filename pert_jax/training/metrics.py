@@ -14,7 +14,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import say
-from pert_jax.runtime.growing_file import GrowingFile
+from pert_jax.runtime.logs import GrowingFile
 
 METRICS_FILE = "metrics.jsonl"
 TENSORBOARD_FOLDER = "tensorboard"

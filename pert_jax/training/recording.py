@@ -7,7 +7,7 @@ import jax
 
 from pert_jax import legacy
 from pert_jax.errors import PertError
-from pert_jax.runtime import folders, host_log, locks, storage
+from pert_jax.runtime import folders, locks, logs, storage
 from pert_jax.runtime.console import say
 from pert_jax.runtime.run_layout import LATEST
 from pert_jax.training import hosts
@@ -23,7 +23,7 @@ class FirstWrite(Hook):
     """Calls `writes` once. A resumed run first takes a step, so a bad resume changes nothing."""
 
     def __init__(self, *writes: Callable[[], object]) -> None:
-        self._writes = host_log.open_files, *writes
+        self._writes = logs.open_host_logs, *writes
 
     def start(self, run: Run) -> None:
         self._is_pending = True

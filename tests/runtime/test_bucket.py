@@ -15,14 +15,14 @@ from pert_jax.reading import spans
 from pert_jax.reading.documents import Corpus
 from pert_jax.reading.listing import find_files
 from pert_jax.runtime import bucket as buckets
-from pert_jax.runtime import lease, locks, storage
+from pert_jax.runtime import locks, storage
 
 RUN = "gs://bucket/run"
 
 
 @pytest.fixture(autouse=True)
 def quick_clocks(monkeypatch):
-    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.25)
+    monkeypatch.setattr(locks, "RENEW_SECONDS", 0.25)
     monkeypatch.setattr(buckets, "_CLEAN_UP_SECONDS", 0)
     monkeypatch.setattr(buckets, "_LONGEST_PAUSE_SECONDS", 0.05)
 
@@ -104,7 +104,7 @@ def test_a_job_that_has_lost_its_lease_writes_nothing_more(toy, bucket, monkeypa
     def stall_while_another_job_takes_over(step, _):
         if step == 6:
             bucket.put("run/.lease", b"another job")
-            time.sleep(6 * lease.RENEW_SECONDS)
+            time.sleep(6 * locks.RENEW_SECONDS)
             before.update(bucket.contents())
 
     before_each_step(monkeypatch, stall_while_another_job_takes_over)
@@ -121,7 +121,7 @@ def test_a_lease_outlasts_lost_answers_and_an_outage_but_allows_no_write_during_
     bucket.loses_answer = lambda method, _: method == "POST" and next(count) % 2 == 0
     with locks.exclusive(folder):
         bucket.fails = lambda _, name: name == "run/.lease"
-        time.sleep(5 * lease.RENEW_SECONDS)
+        time.sleep(5 * locks.RENEW_SECONDS)
         with monkeypatch.context() as patch, pytest.raises(Interrupted):
             patch.setenv("PERT_JAX_BUCKET_SECONDS", "1")
             storage.write_text(folder / "early", "")

@@ -59,7 +59,7 @@ command.run(main)
 
 
 def test_a_tpu_without_libtpu_gets_the_install_hint(monkeypatch):
-    monkeypatch.setattr("pert_jax.runtime.machine.has_tpu", lambda: True)
+    monkeypatch.setattr("pert_jax.runtime.process.has_tpu", lambda: True)
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     monkeypatch.setattr("jax.distributed.initialize", lambda **_: pytest.fail("It seeks a pod."))
     monkeypatch.delenv("JAX_PLATFORMS")

@@ -12,7 +12,7 @@ from toy_runs import metrics, steps_in, weights
 
 import pert_jax
 from pert_jax.errors import InputError, Interrupted
-from pert_jax.runtime import machine, process
+from pert_jax.runtime import process
 from pert_jax.training import cluster, hosts, mesh
 
 SRUN = {"SLURM_JOB_ID": "9", "SLURM_NTASKS": "4", "SLURM_STEP_NUM_TASKS": "4"}
@@ -69,7 +69,7 @@ def test_a_tpu_vm_counts_its_hosts_in_its_metadata(monkeypatch, metadata):
 
 def test_a_notebook_that_has_started_jax_trains_on_its_tpu(toy, tmp_path, monkeypatch):
     jax.devices()
-    monkeypatch.setattr(machine, "has_tpu", lambda: True)
+    monkeypatch.setattr(process, "has_tpu", lambda: True)
     monkeypatch.setattr(hosts, "_has_libtpu", lambda: True)
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     monkeypatch.setenv("TPU_PROCESS_ADDRESSES", "local")
@@ -104,7 +104,7 @@ def test_open_mpi_5_on_several_machines_is_told_how_to_name_the_first(monkeypatc
 
 @pytest.mark.parametrize("chosen", [None, "cpu"])
 def test_a_gpu_that_jax_cannot_use_is_named_with_the_fix(monkeypatch, capsys, chosen):
-    monkeypatch.setattr(machine, "has_nvidia_gpu", lambda: True)
+    monkeypatch.setattr(process, "has_nvidia_gpu", lambda: True)
     monkeypatch.setattr(os, "environ", {"JAX_PLATFORMS": chosen} if chosen else {})
     process.skip_absent_tpu()
     config = SimpleNamespace(values={"jax_platforms": os.environ.get("JAX_PLATFORMS")})
