@@ -27,8 +27,7 @@ def main(argv: Sequence[str]) -> None:
     settings = loading.load(PretrainSettings, arguments.config, overrides)
     say(f"Preparing the corpus in {arguments.out}.")
 
-    from pert_jax.data.beam import BeamCluster
-    from pert_jax.data.workers import Workers
+    from pert_jax.data.workers import BeamCluster, Workers
     from pert_jax.tools.preparing import prepare_ahead
 
     cluster = None if arguments.beam is None else BeamCluster(shlex.split(arguments.beam))

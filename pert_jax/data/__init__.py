@@ -1,1 +1,1 @@
-"""The token store, packing, stages, span selection, and the tf.data pipeline."""
+"""From text to batches: preparation.py tokenises, packing.py packs, and pipeline.py corrupts."""

@@ -7,10 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import scipy
 
-from pert_jax.data import lanes, preparation, store
-from pert_jax.data.blocks import SPLITS
-from pert_jax.data.mixture import MixedSequences, Sequences, mixed
-from pert_jax.data.sequences import PackedSequences, open_sequences
+from pert_jax.data import packing, preparation, sequences, store
+from pert_jax.data.sequences import MixedSequences, PackedSequences, Sequences, mixed
 from pert_jax.data.stages import Stage
 from pert_jax.data.store import Store
 from pert_jax.data.workers import Workers
@@ -19,7 +17,7 @@ from pert_jax.runtime import storage
 from pert_jax.settings.pretraining import CorpusSettings
 from pert_jax.tokenization.tokenizer import Tokenizer
 
-CORPUS_FOLDER = "corpus"  # In a run or a study. Other sources' folders start with this too.
+CORPUS_FOLDER = "corpus"  # A run's further sources are in corpus-2, corpus-3 and so on.
 _ENTROPY_TOKENS = 1 << 19
 
 
@@ -28,14 +26,14 @@ class PackedSource:
     name: str
     share: float
     store: Store
-    train: dict[int, PackedSequences]  # At each stage's length
-    eval: PackedSequences  # At the full length. It is empty if the source is one document.
+    train: dict[int, PackedSequences]  # The key is a stage's sequence length.
+    eval: PackedSequences  # It has the full length, and is empty if the source is one document.
 
 
-def token_entropy(sequences: Sequences) -> float:
-    """The loss of guessing each token by its frequency, from a sample of the sequences."""
-    count = min(len(sequences), _ENTROPY_TOKENS // sequences.seq_len)
-    packed = next(sequences.batches(0, count))
+def token_entropy(corpus: Sequences) -> float:
+    """Returns the loss of guessing each token by its frequency, estimated from a sample."""
+    count = min(len(corpus), _ENTROPY_TOKENS // corpus.seq_len)
+    packed = next(corpus.batches(0, count))
     _, counts = np.unique(packed[packed & store.TEXT > 0] & store.ID_MASK, return_counts=True)
     return round(float(scipy.stats.entropy(counts)), 3)
 
@@ -49,41 +47,34 @@ class PackedCorpus:
         self.eval: Sequences = own_eval or mixed([each.eval for each in sources], shares)
         self.full_length = self.train[self.eval.seq_len]
         self.held_out = self.eval or self.full_length
+        self.tokenizer = functools.cache(sources[0].store.tokenizer)
 
     @property
     def fingerprint(self) -> str:
-        """Of what training reads."""
+        """Identifies what training reads."""
         if len(self.sources) == 1:
             return self.sources[0].store.fingerprint
         whole = sum(each.share for each in self.sources)
-        return preparation.digest(
-            [[x.store.fingerprint, f"{x.share / whole:.9f}"] for x in self.sources]
-        )
-
-    def tokenizer(self) -> Tokenizer:
-        return self._tokenizer
-
-    @functools.cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return self.sources[0].store.tokenizer()
+        parts = [[each.store.fingerprint, f"{each.share / whole:.9f}"] for each in self.sources]
+        return preparation.digest(parts)
 
     def lane_count(self, batch_size: int) -> int:
+        """If a source had fewer blocks than lanes, they would all keep reading the same few."""
         fewest = min(len(each.train[self.eval.seq_len].blocks) for each in self.sources)
-        return lanes.lane_count(batch_size, fewest)
+        return min(batch_size, sequences.MOST_LANES) if fewest >= sequences.MOST_LANES else 1
 
     def epochs(self, stage: Stage) -> np.ndarray:
-        """How often the stage reads each source."""
+        """Returns how often the stage reads each source."""
         train = self.train[stage.seq_len]
         weights = train.weights if isinstance(train, MixedSequences) else np.ones(1)
         sizes = [len(each.train[stage.seq_len]) for each in self.sources]
         return stage.steps * stage.batch_size * weights / sizes
 
     def summary(self) -> str:
-        lines = [f"{each.store.summary()}." for each in self.sources]
-        if len(lines) > 1:
-            lines = [
-                f"source-{n} is {x.name}: {lines[n - 1]}" for n, x in enumerate(self.sources, 1)
-            ]
+        lines = []
+        for number, source in enumerate(self.sources, 1):
+            label = f"source-{number} is {source.name}: " if len(self.sources) > 1 else ""
+            lines.append(f"{label}{source.store.summary()}.")
         for length, each in self.train.items():
             lines.append(
                 f"{len(each):,} training sequences of {length} tokens, {each.padding:.1%} padding."
@@ -99,10 +90,10 @@ def open_corpus(
     is_ready: bool = False,
     workers: Workers = Workers(),  # noqa: B008
 ) -> PackedCorpus:
-    """A source that is a prepared folder is only read. Others are prepared in or beside `folder`.
+    """Opens the sources, packed at `data.seq_len` and at `lengths`.
 
-    It is packed at `data.seq_len` and at `lengths`. `is_ready` says that another host has made
-    the same call, so raw text is not read.
+    A prepared folder is only read, and raw text is prepared in or beside `folder`. `is_ready` says
+    that another host has made the same call, so raw text is not read again.
     """
     homes = _homes(data, folder)
     if len(data.sources) > 1:
@@ -110,14 +101,9 @@ def open_corpus(
     sources = []
     for (name, share), home in zip(data.sources, homes, strict=False):
         opened, home = _open_store(data, name, tokenizer, home, is_ready, workers)
-        packed = functools.partial(open_sequences, opened, spare=home, workers=workers)
-        full = packed(data.seq_len, wanted=SPLITS)
-        # A large store's index is tens of megabytes, so only the parts in use are kept.
-        train = {
-            n: packed(n, wanted=["train"])["train"] for n in sorted({*lengths} - {data.seq_len})
-        }
-        train[data.seq_len] = full["train"]
-        sources.append(PackedSource(name, share, opened, train, full["eval"]))
+        packed = functools.partial(packing.open_sequences, opened, spare=home, workers=workers)
+        train = {n: packed(n, split="train") for n in sorted({*lengths, data.seq_len})}
+        sources.append(PackedSource(name, share, opened, train, packed(data.seq_len, split="eval")))
     if not data.eval:
         return PackedCorpus(sources, None)
     tokenizer = sources[0].store.tokenizer()
@@ -131,9 +117,9 @@ def open_held_out(
     home: storage.Path,
     is_ready: bool = False,
 ) -> PackedSequences:
-    """All of the corpus `name`."""
+    """Opens all of the corpus `name` as held-out text."""
     opened, home = _open_store(data, name, tokenizer, home, is_ready, Workers())
-    return open_sequences(opened, data.seq_len, home, Workers())["all"]
+    return packing.open_sequences(opened, data.seq_len, home)
 
 
 def _open_store(
@@ -144,17 +130,24 @@ def _open_store(
     is_ready: bool,
     workers: Workers,
 ) -> tuple[Store, storage.Path]:
-    """With the folder in which other lengths of it may be packed."""
+    """Returns the store, and a writable folder in which further lengths of it may be packed."""
     if store.is_store(name):
-        return _prepared(name, tokenizer), home.with_name(f"{home.name}-packed")
+        opened = Store.open(storage.path(name))
+        if tokenizer and tokenizer.fingerprint != (own := opened.tokenizer().fingerprint):
+            raise InputError(
+                f"{name} was prepared with another tokenizer (fingerprint {own}, not "
+                f"{tokenizer.fingerprint}). Prepare it again with this run's, or leave "
+                "data.tokenizer and init_from out."
+            )
+        return opened, home.with_name(f"{home.name}-packed")
     if is_ready:
         return Store.open(home), home
-    own = dataclasses.replace(data, source=name)
-    return preparation.prepare(own, tokenizer, home, workers), home
+    settings = dataclasses.replace(data, source=name)
+    return preparation.prepare(settings, tokenizer, home, workers), home
 
 
 def as_prepared(data: CorpusSettings, folder: storage.Path) -> CorpusSettings:
-    """The same corpus, naming the stores that `open_corpus` has made for `folder`."""
+    """Returns the same settings, naming the stores that `open_corpus` has made for `folder`."""
     names = [*(name for name, _ in data.sources), data.eval]
     *sources, own_eval = (
         str(home) if name and not store.is_store(name) and store.is_store(home) else name
@@ -167,25 +160,14 @@ def as_prepared(data: CorpusSettings, folder: storage.Path) -> CorpusSettings:
 
 
 def _homes(data: CorpusSettings, folder: storage.Path) -> list[storage.Path]:
-    """Of each source, and then of `data.eval`."""
+    """Returns the folder of each source, and then that of `data.eval`."""
     endings = ["", *(f"-{number}" for number in range(2, len(data.sources) + 1)), "-eval"]
     return [folder.with_name(folder.name + ending) for ending in endings]
 
 
 def _shared_tokenizer(data: CorpusSettings, homes: list[storage.Path]) -> Tokenizer:
-    """That of a source that is prepared already, by the user or by an earlier start."""
+    """Takes the tokenizer of a source that is prepared already, or else trains one on them all."""
     for each in [*(storage.path(name) for name, _ in data.sources), *homes]:
         if store.is_store(each) and (each / store.MANIFEST).exists():
             return Store.open(each).tokenizer()
     return preparation.train_tokenizer(data, data.sources)
-
-
-def _prepared(name: str, tokenizer: Tokenizer | None) -> Store:
-    opened = Store.open(storage.path(name))
-    if tokenizer and tokenizer.fingerprint != opened.tokenizer().fingerprint:
-        raise InputError(
-            f"{name} was prepared with another tokenizer (fingerprint "
-            f"{opened.tokenizer().fingerprint}, not {tokenizer.fingerprint}). Prepare it again "
-            "with this run's, or leave data.tokenizer and init_from out."
-        )
-    return opened

@@ -14,24 +14,32 @@ Noise = Callable[[int, int], Tensor]
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Every field is a [batch, length] tensor. A sequence holds one or more whole examples."""
+    """Every field is a [batch, length] tensor. A sequence holds one or more whole examples:
+
+                  [CLS] a b [SEP] c [SEP] [CLS] d [SEP] [PAD]
+    type_ids        0   0 0   0   1   1     0   0   0     0
+    position_ids    0   1 2   3   4   5     0   1   2     0
+    segment_ids     1   1 1   1   1   1     2   2   2     0
+    """
 
     ids: Tensor
     type_ids: Tensor
-    position_ids: Tensor  # From the example's first token
-    segment_ids: Tensor  # The example's number in its sequence, from 1; 0 for padding
-    is_text: Tensor  # False for special tokens and for padding
+    position_ids: Tensor
+    segment_ids: Tensor
+    is_text: Tensor  # It is false for special tokens and for padding.
     starts_word: Tensor
     starts_sentence: Tensor
 
     @classmethod
     def of(cls, packed: Tensor) -> "Layout":
+        """Decodes the stored integers, which have an id in the low bits and flags above it."""
+
         def flag(bits: int) -> Tensor:
             return tf.bitwise.bitwise_and(packed, bits) > 0
 
-        is_real, starts_example = as_int(flag(store.TEXT | store.SPECIAL)), flag(store.FIRST)
+        is_real = as_int(flag(store.TEXT | store.SPECIAL))
+        example, example_starts = runs(flag(store.FIRST))
         flat_index = tf.reshape(tf.range(tf.size(packed)), tf.shape(packed))
-        example, example_starts = runs(starts_example)
         return cls(
             ids=tf.bitwise.bitwise_and(packed, store.ID_MASK),
             type_ids=as_int(flag(store.SECOND)),

@@ -10,18 +10,76 @@ from typing import Any
 import numpy as np
 
 from pert_jax.data import store
-from pert_jax.tokenization.framing import Frame
+from pert_jax.data.sequences import PackedSequences
+from pert_jax.data.store import SPLITS, Blocks, Store
+from pert_jax.data.workers import Counts, Pass, Workers
+from pert_jax.runtime import storage
+from pert_jax.tokenization.spelling import token_kinds
+from pert_jax.tokenization.tokenizer import Frame
+
+_MANIFEST = "rows.json"
+_FEWEST_BLOCKS_FOR_WORKERS = 64  # Fewer take less time to pack than workers take to start.
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Packer:
+def open_sequences(
+    corpus: Store,
+    seq_len: int,
+    spare: storage.Path,
+    split: str | None = None,
+    workers: Workers = Workers(),  # noqa: B008
+) -> PackedSequences:
+    """Opens one split, or both together. A length that the store lacks is packed under `spare`."""
+    for home in (corpus.folder, spare):
+        folder = home / f"rows-{seq_len}"
+        if (folder / _MANIFEST).exists():
+            manifest = storage.read_versioned(folder / _MANIFEST, store.FORMAT_VERSION)
+            if manifest["corpus"] == corpus.fingerprint:
+                break
+    else:
+        manifest = _pack_store(corpus, seq_len, folder, workers)
+    blocks = Blocks.open(folder, manifest, seq_len)
+    padding = manifest["splits"][split or "train"]["padding"]
+    return PackedSequences(blocks.of_split(split) if split else blocks, seq_len, padding)
+
+
+def _pack_store(corpus: Store, seq_len: int, folder: storage.Path, workers: Workers) -> dict:
+    (folder / _MANIFEST).unlink(missing_ok=True)
+    tokenizer, tokens = corpus.tokenizer(), corpus.tokens
+    if len(tokens) < _FEWEST_BLOCKS_FOR_WORKERS:
+        workers = dataclasses.replace(workers, count=1)
+    cache, continues = folder / "unfinished", token_kinds(tokenizer).continues_character
+    pack = Pack(folder, cache, seq_len, tokenizer.frame, tokenizer.pad_id, continues)
+    blocks, counts = pack.run(f"pack at {seq_len}", tokens.by_file(), workers)
+    manifest = {
+        "format_version": store.FORMAT_VERSION,
+        "corpus": corpus.fingerprint,
+        "splits": {x: {"padding": counts[f"{x} padding"] / max(counts[x], 1)} for x in SPLITS},
+        "blocks": blocks.write_index(),
+    }
+    storage.write_json(folder / _MANIFEST, manifest)
+    storage.remove_folder(cache)
+    return manifest
+
+
+@dataclasses.dataclass
+class Pack(Pass):
     seq_len: int
     frame: Frame
     pad_id: int
-    continues_character: np.ndarray | None = None  # By id, in a vocabulary of bytes
+    continues_character: np.ndarray | None  # [vocabulary] bool, if tokens may split a character
 
-    def pack(self, tokens: np.ndarray) -> np.ndarray:
-        """[sequences, seq_len] flagged ids that hold each of a block's tokens once."""
+    def blocks(self, item: Blocks, counts: Counts) -> store.NewBlocks:
+        for block, split in enumerate(item.entries["split"].tolist()):
+            sequences = self._pack(item.read(block))
+            counts[SPLITS[split]] += sequences.size
+            counts[f"{SPLITS[split]} padding"] += int(np.count_nonzero(sequences == self.pad_id))
+            yield split, sequences
+
+    def cache_key(self, item: Blocks) -> list[int]:
+        return [self.seq_len, *item.entries["checksum"].tolist()]
+
+    def _pack(self, tokens: np.ndarray) -> np.ndarray:
+        """Returns [sequences, seq_len] flagged ids that hold each of a block's tokens once."""
         cuts = self._sentence_cuts(tokens)
         document_starts = np.flatnonzero(tokens[cuts[:-1]] & store.FIRST).tolist()
         text = tokens & ~store.FIRST
@@ -32,7 +90,7 @@ class Packer:
         sequences = np.full((len(examples), self.seq_len), self.pad_id, np.int32)
         for sequence, ranges in zip(sequences, examples, strict=True):
             parts: list[Any] = []
-            for first, end in ranges:  # A pair of texts, if it has two sentences or more
+            for first, end in ranges:  # An example of two sentences or more becomes a pair.
                 middle = choose.randrange(first + 1, end) if end - first > 1 else end
                 parts += [[cls], text[cuts[first] : cuts[middle]]]
                 if middle < end:
@@ -43,7 +101,7 @@ class Packer:
         return sequences
 
     def _sentence_cuts(self, tokens: np.ndarray) -> list[int]:
-        """Where sentences start, and the end. A long one is cut, between words if possible."""
+        """Returns the sentences' bounds. One that is too long is cut, between words if possible."""
         longest = self.seq_len - self.frame.added()
         starts = np.append(np.flatnonzero(tokens & store.SENTENCE), len(tokens))
         extra = []
@@ -68,7 +126,7 @@ def _fill(
     sequences are nearly full, and no sentence is cut to fill one.
     """
     waiting: dict[int, list[tuple[int, int]]] = collections.defaultdict(list)
-    lengths = 0  # Bit n is set while a document's next sentence has n tokens
+    lengths = 0  # Bit n is set while a document's next sentence has n tokens.
 
     def wait(first: int, document_end: int) -> None:
         nonlocal lengths

@@ -1,29 +1,25 @@
 """Prepares a corpus into a store: streaming, on every core or on a cluster, and resumable."""
 
-import collections
 import contextlib
-import functools
+import dataclasses
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from pert_jax.data import blocks, merging, sampling, store, tokenizing
-from pert_jax.data.blocks import Blocks
+from pert_jax.data import sampling, store, tokenizing
 from pert_jax.data.store import Store
-from pert_jax.data.workers import Workers, core_count
+from pert_jax.data.workers import Workers
 from pert_jax.errors import InputError
-from pert_jax.reading import spans
 from pert_jax.reading.documents import Corpus
 from pert_jax.runtime import storage
-from pert_jax.runtime.console import Progress, say
+from pert_jax.runtime.console import say, with_progress
 from pert_jax.settings.pretraining import CorpusSettings
 from pert_jax.tokenization.tokenizer import FOLDER, Tokenizer
 from pert_jax.tokenization.tokenizer_files import load_tokenizer
 
 WORK_FOLDER = "unmerged"  # It is deleted at the end.
-TASK_TEXTS = "corpus-task-texts.jsonl"  # In a run folder
-_TOKENS_TO_JUDGE_UNKNOWNS = 20_000_000
+TASK_TEXTS = "corpus-task-texts.jsonl"  # A run folder keeps the texts of `probe:train` here.
 
 
 def prepare(
@@ -32,7 +28,7 @@ def prepare(
     folder: storage.Path,
     workers: Workers = Workers(),  # noqa: B008
 ) -> Store:
-    """The store in `folder`, finishing it if need be. With no `tokenizer`, one is trained."""
+    """Makes, finishes or reopens the store in `folder`. With no `tokenizer`, one is trained."""
     corpus = _corpus(settings, settings.source)
     stamp = digest(corpus.stamp())
     recipe = {
@@ -55,13 +51,25 @@ def prepare(
     attempt = {"format_version": store.FORMAT_VERSION, "recipe": recipe, "stamp": stamp}
     tokenizer = _start_or_continue(attempt, settings, tokenizer, folder)
     say(f"Tokenizer: {tokenizer.description}.")
-    hold_out = tokenizing.HoldOut.of(settings.eval_fraction, first_documents)
-    reader = _corpus(settings, settings.source)  # A copy without the list of files, for workers
-    job = tokenizing.TokenizeItem(
-        folder / WORK_FOLDER, reader, tokenizer, settings.word_separator, hold_out
+
+    ranks = list(map(tokenizing.document_rank, first_documents))
+    hold_out = tokenizing.HoldOut(settings.eval_fraction, min(ranks), max(ranks))
+    # The workers get a copy of the corpus without its list of files, which may be long.
+    work, reader = folder / WORK_FOLDER, dataclasses.replace(corpus)
+    tokenize = tokenizing.Tokenize(
+        work, work, reader, tokenizer, settings.word_separator, settings.max_unk_rate, hold_out
     )
-    parts, counts = _tokenize(job, corpus, settings, workers)
-    checksum = _merge(parts, folder / store.TOKENS_FOLDER, workers)
+    items = tokenizing.work_items(corpus, workers)
+    parts, counts = tokenize.run("prepare", items, workers)
+    if not isinstance(items, list):  # This process has read the text itself.
+        counts["dropped_lines"] += corpus.dropped_lines
+    if counts["documents"] == counts["eval_documents"]:
+        raise InputError(f"{settings.source} gives no tokens to train on. Name a larger corpus.")
+    tokenize.check_unknowns(counts)
+
+    merge = tokenizing.Merge(folder / store.TOKENS_FOLDER, work / "merged")
+    tokens, _ = merge.run("merge", tokenizing.merged_files(parts), workers)
+    checksum = tokens.write_index()
     manifest = attempt | {
         "fingerprint": digest([tokenizer.vocabulary_fingerprint, checksum, counts["tokens"]]),
         "text": digest(counts.pop("text_sum")),
@@ -69,7 +77,7 @@ def prepare(
         "blocks": checksum,
     }
     storage.write_json(folder / store.MANIFEST, manifest)
-    storage.remove_folder(folder / WORK_FOLDER)
+    storage.remove_folder(work)
     (folder / store.UNFINISHED).unlink()
     return Store.open(folder)
 
@@ -78,9 +86,8 @@ def train_tokenizer(settings: CorpusSettings, sources: Sequence[tuple[str, float
     """Each source gives its share of the sample."""
     budget, texts = sampling.sample_budget(settings) / sum(share for _, share in sources), []
     for source, share in sources:
-        items, _ = _work_items(_corpus(settings, source), Workers())
-        reader = _corpus(settings, source)
-        texts += sampling.sample_corpus(reader, items, settings.word_separator, share * budget)
+        corpus = _corpus(settings, source)
+        texts += sampling.sample_corpus(corpus, settings.word_separator, share * budget)
     return sampling.train_tokenizer(texts, settings)
 
 
@@ -94,61 +101,23 @@ def _corpus(settings: CorpusSettings, source: str) -> Corpus:
     return Corpus(source, settings.encoding, settings.text_field, settings.format)
 
 
-def _work_items(corpus: Corpus, workers: Workers) -> tuple[Iterable[tokenizing.Item], int | None]:
-    """With their number. If there are too few to share, this process reads for the workers."""
-    items, cores = spans.work_items(corpus), workers.count or core_count()
-    if workers.cluster or len(items) >= 2 * cores:
-        return items, len(items)
-    return tokenizing.chunks(corpus), None
-
-
-def _tokenize(
-    job: tokenizing.TokenizeItem, corpus: Corpus, settings: CorpusSettings, workers: Workers
-) -> tuple[Blocks, collections.Counter[str]]:
-    items, count = _work_items(corpus, workers)
-    entries: blocks.Entries = []
-    counts: collections.Counter[str] = collections.Counter()
-    with Progress("prepare", "work items", count) as progress:
-        for done, record in enumerate(workers.map(job, enumerate(items)), 1):
-            entries += record["entries"]
-            counts.update(record["counts"])
-            progress.update(done, f"{counts['tokens']:,} tokens")
-            if counts["tokens"] >= _TOKENS_TO_JUDGE_UNKNOWNS:
-                _check_unknowns(counts, settings)
-    if counts["documents"] == counts["eval_documents"]:
-        raise InputError(f"{settings.source} gives no tokens to train on. Name a larger corpus.")
-    _check_unknowns(counts, settings)
-    counts["dropped_lines"] += 0 if count else corpus.dropped_lines
-    return Blocks.of(job.folder, entries), counts
-
-
-def _merge(parts: Blocks, folder: storage.Path, workers: Workers) -> int:
-    files, entries = merging.merged_files(parts), []
-    with Progress("merge", "files", len(files)) as progress:
-        for done, found in enumerate(
-            workers.map(functools.partial(merging.merge, folder), files), 1
-        ):
-            entries += found
-            progress.update(done)
-    return blocks.write_index(folder, entries)
-
-
 def _start_or_continue(
     attempt: dict[str, Any],
     settings: CorpusSettings,
     tokenizer: Tokenizer | None,
     folder: storage.Path,
 ) -> Tokenizer:
+    """Keeps the folder's unfinished work only if it was begun with the same text and settings."""
     marker = folder / store.UNFINISHED
-    if not marker.exists() or storage.read_json(marker) != attempt:
+    if marker.exists() and storage.read_json(marker) == attempt:
+        say(f"Continuing the preparation in {folder}.")
+    else:
         tokenizer = tokenizer or train_tokenizer(settings, [(settings.source, 1)])
-        storage.write_json(marker, {})  # Claims the folder, but not yet its tokenizer.
+        storage.write_json(marker, {})  # This claims the folder, but not yet its tokenizer.
         for stale in (FOLDER, WORK_FOLDER, store.TOKENS_FOLDER):
             storage.remove_folder(folder / stale)
         tokenizer.save(folder / FOLDER)
         storage.write_json(marker, attempt)
-    else:
-        say(f"Continuing the preparation in {folder}.")
     return load_tokenizer(folder / FOLDER)
 
 
@@ -177,21 +146,7 @@ def _reuse(prepared: Store, corpus: Corpus, stamp: str, recipe: dict[str, Any]) 
 
 
 def _text_digest(corpus: Corpus, format_version: int) -> str:
-    total, by_chunk = 0, []
-    with Progress("compare", "work items", None) as progress:
-        for documents in tokenizing.chunks(corpus):
-            total += tokenizing.text_sum(documents)
-            by_chunk.append(hashlib.sha256("\n\n".join(documents).encode()).hexdigest()[:16])
-            progress.update(len(by_chunk))
-    return digest(by_chunk if format_version == 1 else total)
-
-
-def _check_unknowns(counts: collections.Counter[str], settings: CorpusSettings) -> None:
-    rate = counts["unknown"] / counts["tokens"]
-    if rate > settings.max_unk_rate:
-        raise InputError(
-            f"{rate:.1%} of the tokens are [UNK], over data.max_unk_rate "
-            f"({settings.max_unk_rate:.1%}). The vocabulary is likely for another language, or "
-            "lacks capitals: try another data.tokenizer, or --config.data.lowercase=True, or "
-            "raise the limit."
-        )
+    chunks = with_progress(tokenizing.chunks(corpus), "compare", "work items")
+    if format_version == 1:
+        return digest([hashlib.sha256("\n\n".join(x).encode()).hexdigest()[:16] for x in chunks])
+    return digest(sum(map(tokenizing.text_sum, chunks)))

@@ -3,27 +3,26 @@
 import dataclasses
 import functools
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from pert_jax.data import tokenizing
-from pert_jax.data.workers import map_in_order
+from pert_jax.data.workers import Workers
 from pert_jax.reading.documents import Corpus
-from pert_jax.runtime.console import Progress, say, waiting
+from pert_jax.runtime.console import say, waiting, with_progress
 from pert_jax.settings.common import TokenizerSettings
-from pert_jax.tokenization import sentencepiece_model
+from pert_jax.tokenization import boundaries, sentencepiece_model
 from pert_jax.tokenization.tokenizer import Tokenizer
 
-_BYTES_PER_PIECE = 1000
-_LARGEST_BYTES = 64 << 20
-Ranked = tuple[float, str]
+_BYTES_PER_PIECE, _LARGEST_BYTES = 1000, 64 << 20
+Ranked = tuple[float, str]  # A text, after its hash
 
 
 @dataclasses.dataclass
 class Sample:
-    """The texts of highest rank that fit the budget, whatever order they come in."""
+    """Keeps the texts of highest hash that fit `budget` bytes, whatever order they come in."""
 
     budget: float
-    floor: Ranked = (-1.0, "")  # The highest that did not fit
+    floor: Ranked = (-1.0, "")  # This is the highest text that did not fit.
     heap: list[Ranked] = dataclasses.field(default_factory=list)
     size: int = 0
 
@@ -49,21 +48,19 @@ def sample_budget(settings: TokenizerSettings) -> int:
     return min(settings.vocab_size * _BYTES_PER_PIECE, _LARGEST_BYTES)
 
 
-def sample_corpus(
-    corpus: Corpus, items: Iterable[tokenizing.Item], separator: str, budget: float
-) -> list[str]:
-    sample = Sample(budget)
-    job = functools.partial(_sample_item, corpus, separator, budget)
-    with Progress("sample", "work items", None) as progress:
-        # Each item gets the latest floor, so that later ones send back little.
-        for done, part in enumerate(map_in_order(job, ((x, sample.floor) for x in items)), 1):
-            sample.add(part.texts, part.floor)
-            progress.update(done)
+def sample_corpus(corpus: Corpus, separator: str, budget: float) -> list[str]:
+    sample, items = Sample(budget), tokenizing.work_items(corpus, Workers())
+    # The workers get a copy of the corpus without its list of files, which may be long.
+    job = functools.partial(_sample_item, dataclasses.replace(corpus), separator, budget)
+    # Each item gets the latest floor, so that later ones send back little.
+    parts = Workers().map(job, ((item, sample.floor) for item in items))
+    for part in with_progress(parts, "sample", "work items"):
+        sample.add(part.texts, part.floor)
     return sample.texts
 
 
 def train_tokenizer(texts: Iterable[str], settings: TokenizerSettings) -> Tokenizer:
-    chosen: Sequence[str] = Sample(sample_budget(settings)).add(texts).texts
+    chosen = Sample(sample_budget(settings)).add(texts).texts
     megabytes = sum(len(text.encode()) for text in chosen) / 1e6
     say(f"Training a SentencePiece model on {megabytes:.1f} MB of text.")
     with waiting("Training the tokenizer"):
@@ -75,4 +72,6 @@ def _sample_item(
 ) -> Sample:
     item, floor = given
     documents = tokenizing.documents_of(corpus, item)
-    return Sample(budget, floor).add(tokenizing.without_separators(x, separator) for x in documents)
+    if separator:
+        documents = (boundaries.remove_separators(each, separator)[0] for each in documents)
+    return Sample(budget, floor).add(documents)

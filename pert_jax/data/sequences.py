@@ -1,27 +1,27 @@
-"""A store's packed sequences at one length, and the order in which training reads them."""
+"""The order in which training reads packed sequences, from one source or a mixture.
+
+The order depends only on the seed, and reading can start anywhere in it. So resuming is exact.
+
+In a large corpus, a batch's rows are divided into lanes. A lane is a few neighbouring rows of every
+batch, and reads its own part of each epoch, so a host reads only the blocks of its own lanes. Lanes
+follow from the batch and the corpus alone, so the batches are the same on any number of hosts.
+"""
 
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from concurrent import futures
-from typing import Any
 
 import numpy as np
 
-from pert_jax.data import blocks, store
-from pert_jax.data.blocks import SPLITS, Blocks
-from pert_jax.data.packing import Packer
-from pert_jax.data.store import Store
-from pert_jax.data.workers import Workers
-from pert_jax.runtime import storage
-from pert_jax.runtime.console import Progress
-from pert_jax.tokenization.spelling import token_kinds
+from pert_jax.data.store import Blocks
 
-_MANIFEST, _WORK_FOLDER = "rows.json", "unfinished"
-_BLOCKS_PER_WINDOW = 32  # Sequences are shuffled among this many blocks, about 16M tokens
+MOST_LANES = 64  # A slice of 256 chips has this many hosts.
+_BLOCKS_PER_WINDOW = 32  # Sequences are shuffled within a window of about 16M tokens.
 _READERS = 8
-_FEWEST_BLOCKS_FOR_WORKERS = 64
+_RESOLUTION = 1 << 20  # A mixture's weights are rounded to fractions with this denominator.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,55 +29,48 @@ class PackedSequences:
     blocks: Blocks
     seq_len: int
     padding: float
-    part: range | None = None  # Of each epoch's sequences, if this is one lane of a batch
+    part: range | None = None  # A lane reads only these sequences of each epoch.
 
     def __len__(self) -> int:
         return int(self._lengths.sum())
 
     def lane(self, start: int, end: int, batch_size: int) -> "PackedSequences":
-        """For these rows of a batch: the same share of every epoch, read one block at a time."""
+        """Returns the part of every epoch that these rows of a batch read."""
         first, last = (len(self) * row // batch_size for row in (start, end))
         return dataclasses.replace(self, part=range(first, max(last, first + 1)))
 
     def batches(self, seed: int, batch_size: int, first_step: int = 0) -> Iterator[np.ndarray]:
-        """Endless [batch_size, seq_len] batches, each a pure function of the seed and its step."""
-        reader = Reader(self.windows(seed, first_step * batch_size))
-        while True:
-            yield reader.take(batch_size)
+        """Yields [batch_size, seq_len] batches for ever."""
+        return _batched(self.stream(seed, first_step * batch_size), batch_size)
 
-    def windows(self, seed: int, first_sequence: int) -> Iterator[np.ndarray]:
-        """The endless stream of sequences, in pieces."""
+    def stream(self, seed: int, first: int) -> Iterator[np.ndarray]:
+        """Yields the [seq_len] sequences one by one, from number `first` on."""
         # The next window loads while this one is used, which hides a bucket's latency.
         with futures.ThreadPoolExecutor(1) as loader:
-            loads = (loader.submit(self._load, *plan) for plan in self._plans(seed, first_sequence))
-            current = next(loads)
-            for following in loads:
-                window, current = current.result(), following
-                yield window
+            loads = (loader.submit(self._load, *window) for window in self._windows(seed, first))
+            for current, _ in itertools.pairwise(loads):
+                yield from current.result()
 
     @functools.cached_property
     def _lengths(self) -> np.ndarray:
         return self.blocks.entries["size"].astype(np.int64) // self.seq_len
 
-    def _plans(
-        self, seed: int, first_sequence: int
-    ) -> Iterator[tuple[np.ndarray, list[int], slice]]:
-        """Each window's blocks, its seed, and the sequences to take from it."""
+    def _windows(self, seed: int, first: int) -> Iterator[tuple[np.ndarray, list[int], slice]]:
+        """Yields each shuffle window's blocks, its seed, and the sequences to take from it."""
         part, count = self.part or range(len(self)), len(self.blocks)
-        first_epoch, skip = divmod(first_sequence, len(part))
-        windows = count if self.part else -(-count // _BLOCKS_PER_WINDOW)
+        first_epoch, skip = divmod(first, len(part))
+        windows = count if self.part else math.ceil(count / _BLOCKS_PER_WINDOW)
         # The first windows take the blocks that are left over.
         numbers = np.arange(windows + 1)
         bounds = numbers * (count // windows) + np.minimum(numbers, count % windows)
         for epoch in itertools.count(first_epoch):
-            # RandomState, because its streams are the same in every NumPy version.
+            # RandomState gives the same numbers in every NumPy version, unlike Generator.
             order = np.random.RandomState([seed, epoch]).permutation(count)
             starts = np.append(0, np.cumsum(self._lengths[order]))[bounds]
-            first, skip = part.start + skip, 0
-            for number in range(
-                starts.searchsorted(first, "right") - 1, starts.searchsorted(part.stop)
-            ):
-                wanted = slice(max(first - starts[number], 0), part.stop - starts[number])
+            begin, skip = part.start + skip, 0
+            first_window = starts.searchsorted(begin, "right") - 1
+            for number in range(first_window, starts.searchsorted(part.stop)):
+                wanted = slice(max(begin - starts[number], 0), part.stop - starts[number])
                 yield order[bounds[number] : bounds[number + 1]], [seed, epoch, number], wanted
 
     def _load(self, group: np.ndarray, seed: list[int], wanted: slice) -> np.ndarray:
@@ -93,92 +86,96 @@ class PackedSequences:
         return window[wanted]
 
 
-class Reader:
-    """Takes any number of sequences from a stream of windows."""
+@dataclasses.dataclass(frozen=True)
+class MixedSequences:
+    """Interleaves several sources. A sequence's number alone decides which it comes from."""
 
-    def __init__(self, windows: Iterator[np.ndarray]) -> None:
-        self._windows, self._window = windows, next(windows)
+    sources: Sequence[PackedSequences]
+    shares: Sequence[float]  # Each source gives this share of the tokens that are not padding.
+    phase: int = 0  # Lanes start at different places in the pattern, so that each batch is mixed.
 
-    def take(self, count: int) -> np.ndarray:
-        parts = []
-        while count > len(self._window):
-            parts.append(self._window.copy())  # A view would keep the whole window alive.
-            count -= len(self._window)
-            self._window = parts[-1][:0]  # Frees it before the one after the next loads.
-            self._window = next(self._windows)
-        parts.append(self._window[:count])
-        self._window = self._window[count:]
-        return np.concatenate(parts)
+    def __len__(self) -> int:
+        return sum(map(len, self.sources))
 
+    @property
+    def seq_len(self) -> int:
+        return self.sources[0].seq_len
 
-def open_sequences(
-    corpus: Store,
-    seq_len: int,
-    spare: storage.Path,
-    workers: Workers = Workers(),  # noqa: B008
-    wanted: Sequence[str] = (*SPLITS, "all"),
-) -> dict[str, PackedSequences]:
-    """The `wanted` splits' sequences. Those that the store lacks are packed under `spare`."""
-    for home in (corpus.folder, spare):
-        folder = home / f"rows-{seq_len}"
-        if (folder / _MANIFEST).exists():
-            manifest = storage.read_versioned(folder / _MANIFEST, store.FORMAT_VERSION)
-            if manifest["corpus"] == corpus.fingerprint:
-                break
-    else:
-        manifest = _pack(corpus, seq_len, folder, workers)
-    splits, every = manifest["splits"], Blocks.open(folder, manifest, seq_len)
-    return {
-        name: PackedSequences(
-            every.of_split(name) if name in splits else every,
-            seq_len,
-            splits.get(name, splits["train"])["padding"],
-        )
-        for name in wanted
-    }
+    @functools.cached_property
+    def weights(self) -> np.ndarray:
+        """Returns each source's share of the sequences."""
+        weights = np.divide(self.shares, [1 - each.padding for each in self.sources])
+        return weights / weights.sum()
 
+    @property
+    def padding(self) -> float:
+        return float(self.weights @ [each.padding for each in self.sources])
 
-def _pack(corpus: Store, seq_len: int, folder: storage.Path, workers: Workers) -> dict[str, Any]:
-    (folder / _MANIFEST).unlink(missing_ok=True)
-    tokenizer, tokens = corpus.tokenizer(), corpus.tokens
-    continues = token_kinds(tokenizer).continues_character
-    packer = Packer(seq_len, tokenizer.frame, tokenizer.pad_id, continues)
-    files, job = tokens.by_file(), functools.partial(_pack_file, packer, folder)
-    entries, padding = [], np.zeros(len(SPLITS))
-    with Progress(f"pack at {seq_len}", "files", len(files)) as progress:
-        workers = workers.unless_small(len(tokens) < _FEWEST_BLOCKS_FOR_WORKERS)
-        for done, record in enumerate(workers.map(job, enumerate(files)), 1):
-            entries += record["entries"]
-            padding += record["padding"]
-            progress.update(done)
-    sizes = (Blocks.of(folder, entries).of_split(split).entries["size"].sum() for split in SPLITS)
-    shares = zip(SPLITS, padding.tolist(), sizes, strict=True)
-    manifest = {
-        "format_version": store.FORMAT_VERSION,
-        "corpus": corpus.fingerprint,
-        "splits": {
-            split: {"padding": padded / max(int(size), 1)} for split, padded, size in shares
-        },
-        "blocks": blocks.write_index(folder, entries),
-    }
-    storage.write_json(folder / _MANIFEST, manifest)
-    storage.remove_folder(folder / _WORK_FOLDER)
-    return manifest
+    def lane(self, start: int, end: int, batch_size: int) -> "MixedSequences":
+        lanes = [each.lane(start, end, batch_size) for each in self.sources]
+        return MixedSequences(lanes, self.shares, phase=start)
+
+    def batches(self, seed: int, batch_size: int, first_step: int = 0) -> Iterator[np.ndarray]:
+        return _batched(self._stream(seed, first_step * batch_size), batch_size)
+
+    def _stream(self, seed: int, first: int) -> Iterator[np.ndarray]:
+        taken = np.diff(self._counts(self.phase + np.array([0, first])))[:, 0].tolist()
+        streams = [each.stream(seed, n) for each, n in zip(self.sources, taken, strict=True)]
+        for start in itertools.count(self.phase + first, 1024):
+            counts = self._counts(np.arange(start, start + 1024 + 1))
+            for source in np.diff(counts).argmax(0).tolist():  # One count rises at each number.
+                yield next(streams[source])
+
+    def _counts(self, totals: np.ndarray) -> np.ndarray:
+        """Returns [sources, totals]: how many of the first `total` sequences each source gives.
+
+        Each takes its part, rounded down, of what the earlier ones leave. So no count ever falls.
+        """
+        counts, left = [], totals.astype(np.int64)
+        for number, weight in enumerate(self.weights):
+            part = max(round(_RESOLUTION * weight / self.weights[number:].sum()), 1)
+            counts.append(left * part // _RESOLUTION)
+            left = left - counts[-1]
+        return np.array(counts)
 
 
-def _pack_file(
-    packer: Packer, folder: storage.Path, numbered: tuple[int, Blocks]
-) -> dict[str, Any]:
-    (number, tokens), padding = numbered, [0] * len(SPLITS)
+Sequences = PackedSequences | MixedSequences
 
-    def packed() -> Iterator[tuple[int, np.ndarray]]:
-        for block, split in enumerate(tokens.entries["split"].tolist()):
-            sequences = packer.pack(tokens.read(block))
-            padding[split] += int(np.count_nonzero(sequences == packer.pad_id))
-            yield split, sequences
 
-    def write() -> dict[str, Any]:
-        return {"entries": blocks.write_file(folder, number, packed()), "padding": padding}
+def mixed(sources: Sequence[PackedSequences], shares: Sequence[float]) -> Sequences:
+    """Mixes the sources that are not empty."""
+    kept = [(each, share) for each, share in zip(sources, shares, strict=True) if each]
+    if len(kept) < 2:
+        return kept[0][0] if kept else sources[0]
+    return MixedSequences([each for each, _ in kept], [share for _, share in kept])
 
-    made_from = tokens.entries["checksum"].tolist()
-    return storage.remembered(folder / _WORK_FOLDER / f"{number:05}.json", write, made_from)
+
+def _batched(sequences: Iterator[np.ndarray], batch_size: int) -> Iterator[np.ndarray]:
+    while True:
+        yield np.array(list(itertools.islice(sequences, batch_size)))
+
+
+def lane_starts(count: int, batch_size: int, parts: int = 1) -> list[int]:
+    """Returns each lane's first row, in a stage whose batch has `parts * batch_size` rows."""
+    return [parts * (lane * batch_size // count) for lane in range(count)]
+
+
+def rows_by_lane(
+    sequences: Sequences,
+    seed: int,
+    batch_size: int,
+    first_step: int,
+    rows: np.ndarray,
+    starts: Sequence[int],
+) -> Iterator[np.ndarray]:
+    """Yields [rows, seq_len] of each batch. A lane that has none of those rows is not read."""
+    streams, picks = [], []
+    for start, end in itertools.pairwise([*starts, batch_size]):
+        if len(picked := rows[(start <= rows) & (rows < end)] - start):
+            lane = sequences.lane(start, end, batch_size) if starts[1:] else sequences
+            streams.append(lane.batches(seed, end - start, first_step))
+            picks.append(picked)
+    nothing = np.zeros((0, sequences.seq_len), np.int32)
+    while True:
+        parts = (next(stream)[picked] for stream, picked in zip(streams, picks, strict=True))
+        yield np.concatenate([nothing, *parts])

@@ -6,9 +6,9 @@ import itertools
 from pert_jax.settings.common import SHORTEST_SEQUENCE
 from pert_jax.settings.pretraining import parse_stages
 
-UNKNOWN_STEPS = 1_000_000  # Stands in for `train.epochs` where no corpus is at hand
-_SHORT_ALREADY = 64  # `stages=auto` leaves a run of this length or less alone
-_FIRST_SELECTED = 2.4  # Tokens per sequence of the first stage: 15% of 16. With one, nothing moves.
+UNKNOWN_STEPS = 1_000_000  # It stands in for `train.epochs` where no corpus is at hand.
+_SHORT_ALREADY = 64  # `stages=auto` leaves a run of this length or less alone.
+_FIRST_SELECTED = 2.4  # The first stage selects this many tokens a sequence: one could not move.
 _FIRST_SHARE = 0.35
 _MOST_FIRST_STEPS = 2000  # The first stage only has to get the model away from chance.
 _SECOND_LENGTH, _SHORT_SHARE = 128, 0.85
@@ -29,7 +29,7 @@ class Stage:
 
     @property
     def tokens(self) -> int:
-        """Padding included."""
+        """Counts the padding too."""
         return self.steps * self.batch_size * self.seq_len
 
     def __str__(self) -> str:
@@ -38,17 +38,17 @@ class Stage:
 
 @dataclasses.dataclass(frozen=True)
 class Curriculum:
-    stages: str  # As in the config
+    stages: str  # This is the config key's text.
     seq_len: int
     batch_size: int
     selection_rate: float  # `auto` starts at a length that still has two selected tokens.
 
     def schedule(self, steps: int) -> list[Stage]:
-        """The stages of a run of `steps`. The last is at the full length, and none is empty."""
+        """Returns a run's stages. The last is at the full length, and none is empty."""
         short = self._short_stages(steps)
         ends = itertools.accumulate(share for _, share in short)
         last_steps = {
-            self._sequences_per_full_one(length): min(round(end * steps), steps - 1)
+            self._batch_multiplier(length): min(round(end * steps), steps - 1)
             for (length, _), end in zip(short, ends, strict=True)
         } | {1: steps}
         bounds = itertools.pairwise([0, *last_steps.values()])
@@ -60,12 +60,12 @@ class Curriculum:
 
     @property
     def lengths(self) -> list[int]:
-        """Every length that a run may train at, however many steps it turns out to have."""
+        """Returns every length that a run may train at, however many steps it has."""
         wanted = [*(length for length, _ in self._short_stages(UNKNOWN_STEPS)), self.seq_len]
-        return sorted({self.seq_len // self._sequences_per_full_one(each) for each in wanted})
+        return sorted({self.seq_len // self._batch_multiplier(each) for each in wanted})
 
-    def _sequences_per_full_one(self, length: int) -> int:
-        """A whole number, so that a batch that needs no padding at the full length never does."""
+    def _batch_multiplier(self, length: int) -> int:
+        """It is a whole number, so a batch that divides among the devices does in every stage."""
         if length >= self.seq_len or self.seq_len < 2 * SHORTEST_SEQUENCE:
             return 1
         return max(self.seq_len // length, 2)

@@ -1,32 +1,47 @@
-"""Turns a work item's documents into flagged tokens: the first pass of a preparation."""
+"""The two passes that turn documents into a store's tokens.
 
-import collections
+`Tokenize` writes each work item's tokens. `Merge` cuts that stream into blocks at fixed places, so
+a store's bytes depend neither on its source's format nor on how the work was shared out.
+"""
+
 import dataclasses
 import functools
 import hashlib
+import itertools
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
-from pert_jax.data import blocks, store
+from pert_jax.data import store
+from pert_jax.data.store import Blocks
+from pert_jax.data.workers import Counts, Pass, Workers
+from pert_jax.errors import InputError
+from pert_jax.reading import spans
 from pert_jax.reading.documents import Corpus, Span
-from pert_jax.runtime import storage
 from pert_jax.tokenization import boundaries
 from pert_jax.tokenization.bulk_encoder import BulkEncoder
 from pert_jax.tokenization.spelling import token_kinds
 from pert_jax.tokenization.tokenizer import Tokenizer
 
-Item = list[Span] | list[str]  # What to read, or documents that have been read
-HELD_OUT = 1 << 30  # A flag, until the second pass separates the splits
-CHUNK_BYTES = 2 << 20  # Of text that is tokenised at once
+Item = list[Span] | list[str]  # A work item is parts of files to read, or documents.
+CHUNK_BYTES = 2 << 20  # This much text is tokenised at once.
+BLOCK_TOKENS = 1 << 19  # A document belongs to the block in which it starts.
+BLOCKS_PER_FILE = 64
+_HELD_OUT = 1 << 30  # This flag marks held-out tokens until `Merge` separates the splits.
+_TOKENS_TO_JUDGE_UNKNOWNS = 20_000_000
+
+
+def work_items(corpus: Corpus, workers: Workers) -> Iterable[Item]:
+    """If the corpus has too few parts to share out, this process reads it for the workers."""
+    items = spans.work_items(corpus)
+    return items if workers.cluster or len(items) >= 2 * workers.processes else chunks(corpus)
 
 
 def documents_of(corpus: Corpus, item: Item) -> Iterable[str]:
-    spans = [each for each in item if isinstance(each, Span)]
+    unread = [each for each in item if isinstance(each, Span)]
     corpus.dropped_lines = 0
-    return corpus.read(spans) if spans else map(str, item)
+    return corpus.read(unread) if unread else map(str, item)
 
 
 def chunks(documents: Iterable[str]) -> Iterator[list[str]]:
@@ -42,31 +57,22 @@ def chunks(documents: Iterable[str]) -> Iterator[list[str]]:
 
 
 def text_sum(documents: Iterable[str]) -> int:
-    """A checksum that adds up, however the documents are grouped."""
+    """Returns a checksum that adds up, however the documents are grouped."""
     return sum(int.from_bytes(hashlib.sha256(each.encode()).digest()[:8]) for each in documents)
 
 
 def document_rank(document: str) -> float:
-    """Uniform in [0, 1), and equal for equal documents: a copy cannot leak across the split."""
+    """Hashes into [0, 1). Copies get the same rank, so none can leak across the split."""
     return zlib.crc32(document.encode()) / 2**32
-
-
-def without_separators(text: str, word_separator: str) -> str:
-    return boundaries.remove_separators(text, word_separator)[0] if word_separator else text
 
 
 @dataclasses.dataclass(frozen=True)
 class HoldOut:
-    """Which documents are held out. Two ranks are exceptions, so that each side has a document."""
+    """Picks the held-out documents. Two ranks are exceptions, so that neither split is empty."""
 
     fraction: float
     held_rank: float
     trained_rank: float
-
-    @classmethod
-    def of(cls, fraction: float, first_documents: list[str]) -> "HoldOut":
-        ranks = list(map(document_rank, first_documents))
-        return cls(fraction, min(ranks), max(ranks))
 
     def __call__(self, document: str) -> bool:
         rank = document_rank(document)
@@ -74,52 +80,54 @@ class HoldOut:
 
 
 @dataclasses.dataclass
-class TokenizeItem:
-    folder: storage.Path
+class Tokenize(Pass):
     corpus: Corpus
     tokenizer: Tokenizer
     word_separator: str
+    max_unk_rate: float
     is_held_out: HoldOut
 
-    def __call__(self, numbered: tuple[int, Item]) -> dict[str, Any]:
-        """Writes the item's tokens unless they are there already, and returns its record."""
-        number, item = numbered
-        # With the settings, since a cluster's job from an earlier start may still be writing here.
+    def blocks(self, item: Item, counts: Counts) -> store.NewBlocks:
+        for documents in chunks(documents_of(self.corpus, item)):
+            tokens, owners = self._tokenize(documents)
+            is_held_out = np.array(list(map(self.is_held_out, documents)))[owners]
+            counts.update(
+                documents=_count(tokens & store.FIRST),
+                eval_documents=_count(tokens[is_held_out] & store.FIRST),
+                tokens=len(tokens),
+                words=_count(tokens & store.WORD),
+                unknown=_count(tokens & store.ID_MASK == self.tokenizer.unk_id),
+                bytes=sum(len(document.encode()) + 2 for document in documents),
+                text_sum=text_sum(documents),
+            )
+            yield 0, tokens | _HELD_OUT * is_held_out
+        counts["dropped_lines"] = self.corpus.dropped_lines
+
+    def cache_key(self, item: Item) -> int:
+        # It has the settings too, since a cluster's job from an earlier start may still be writing.
         settings = self.tokenizer.fingerprint, self.word_separator, self.is_held_out
-        made_from = text_sum(map(str, (*item, *settings)))
-        work = functools.partial(self._write, number, item)
-        return storage.remembered(self.folder / f"{number:05}.json", work, made_from)
+        return text_sum(map(str, (*item, *settings)))
 
-    def _write(self, number: int, item: Item) -> dict[str, Any]:
-        counts: collections.Counter[str] = collections.Counter()
+    def review(self, counts: Counts) -> str:
+        if counts["tokens"] >= _TOKENS_TO_JUDGE_UNKNOWNS:
+            self.check_unknowns(counts)
+        return f"{counts['tokens']:,} tokens"
 
-        def tokenized() -> Iterator[tuple[int, np.ndarray]]:
-            for documents in chunks(documents_of(self.corpus, item)):
-                tokens, owners = self._tokenize(documents)
-                is_held_out = np.array(list(map(self.is_held_out, documents)))[owners]
-                counts.update(
-                    documents=_count(tokens & store.FIRST),
-                    eval_documents=_count(tokens[is_held_out] & store.FIRST),
-                    tokens=len(tokens),
-                    words=_count(tokens & store.WORD),
-                    unknown=_count(tokens & store.ID_MASK == self.tokenizer.unk_id),
-                    bytes=sum(len(document.encode()) + 2 for document in documents),
-                    text_sum=text_sum(documents),
-                )
-                yield 0, tokens | HELD_OUT * is_held_out
-
-        entries = blocks.write_file(self.folder, number, tokenized())
-        return {
-            "entries": entries,
-            "counts": {**counts, "dropped_lines": self.corpus.dropped_lines},
-        }
+    def check_unknowns(self, counts: Counts) -> None:
+        rate, limit = counts["unknown"] / counts["tokens"], self.max_unk_rate
+        if rate > limit:
+            raise InputError(
+                f"{rate:.1%} of the tokens are [UNK], over data.max_unk_rate ({limit:.1%}). The "
+                "vocabulary is likely for another language, or lacks capitals: try another "
+                "data.tokenizer, or --config.data.lowercase=True, or raise the limit."
+            )
 
     @functools.cached_property
     def _encoder(self) -> BulkEncoder:
         return BulkEncoder(self.tokenizer)
 
     def _tokenize(self, documents: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        """[tokens] flagged ids, and the index of each one's document."""
+        """Returns the [tokens] flagged ids, and the index of each one's document."""
         text, given = "\n".join(documents), None
         if self.word_separator:
             text, given = boundaries.remove_separators(text, self.word_separator)
@@ -154,3 +162,43 @@ class TokenizeItem:
 
 def _count(flags: np.ndarray) -> int:
     return int(np.count_nonzero(flags))
+
+
+@dataclasses.dataclass(frozen=True)
+class MergedFile:
+    number: int
+    parts: Blocks  # These blocks of the first pass overlap the file's tokens.
+    start: int  # The first part starts at this token of the stream.
+
+
+def merged_files(parts: Blocks) -> list[MergedFile]:
+    sizes = parts.entries["size"].astype(np.int64)
+    ends, file_tokens = np.cumsum(sizes), BLOCK_TOKENS * BLOCKS_PER_FILE
+    files = []
+    for number, start in enumerate(range(0, int(ends[-1]), file_tokens)):
+        first, last = ends.searchsorted([start, start + file_tokens], side="right")
+        own = Blocks(parts.folder, parts.entries[first : last + 1])
+        files.append(MergedFile(number, own, int(ends[first] - sizes[first])))
+    return files
+
+
+class Merge(Pass):
+    def blocks(self, item: MergedFile, counts: Counts) -> store.NewBlocks:
+        for block, pieces in itertools.groupby(self._pieces(item), lambda piece: piece[0]):
+            if block // BLOCKS_PER_FILE == item.number:
+                tokens = np.concatenate([piece for _, piece in pieces])
+                is_held_out = tokens & _HELD_OUT > 0
+                yield 0, tokens[~is_held_out]
+                yield 1, tokens[is_held_out] & ~_HELD_OUT
+
+    def cache_key(self, item: MergedFile) -> list[int]:
+        return [item.start, *item.parts.entries["checksum"].tolist()]
+
+    def _pieces(self, file: MergedFile) -> Iterator[tuple[int, np.ndarray]]:
+        """Yields runs of whole documents, each with the number of its block."""
+        position = file.start
+        for tokens in map(file.parts.read, range(len(file.parts))):
+            starts = np.flatnonzero(tokens & store.FIRST)
+            numbers, firsts = np.unique((position + starts) // BLOCK_TOKENS, return_index=True)
+            yield from zip(numbers.tolist(), np.split(tokens, starts[firsts[1:]]), strict=True)
+            position += len(tokens)

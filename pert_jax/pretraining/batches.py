@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from pert_jax.data import pipeline
 from pert_jax.data.corpus import PackedCorpus
-from pert_jax.data.lanes import lane_starts
+from pert_jax.data.sequences import lane_starts
 from pert_jax.data.stages import Stage
 from pert_jax.errors import InputError
 from pert_jax.model.model import ENCODER_INPUTS, Batch

@@ -9,7 +9,7 @@ import jax
 
 from pert_jax.data import pipeline
 from pert_jax.data.corpus import PackedCorpus
-from pert_jax.data.mixture import Sequences
+from pert_jax.data.sequences import Sequences
 from pert_jax.model.dropout import NO_DROPOUT
 from pert_jax.model.model import Batch, Params
 from pert_jax.objectives.objective import Objective

@@ -10,7 +10,7 @@ from typing import Any
 from pert_jax import pretrain
 from pert_jax.data import pipeline
 from pert_jax.data.corpus import CORPUS_FOLDER, PackedCorpus, as_prepared, open_corpus
-from pert_jax.data.lanes import lane_starts
+from pert_jax.data.sequences import lane_starts
 from pert_jax.errors import InputError
 from pert_jax.formats.run_folder import RunFolder
 from pert_jax.objectives.built_in import objective_of

@@ -6,7 +6,7 @@ import numpy as np
 import scipy
 
 from pert_jax.data import store
-from pert_jax.data.mixture import Sequences
+from pert_jax.data.sequences import Sequences
 
 _MOST_TOKENS, _WIDEST = 10_000_000, 128
 _SMOOTHING = 0.75  # Of the contexts' counts, as in Levy et al. 2015

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from pert_jax.data import store
-from pert_jax.data.mixture import Sequences
+from pert_jax.data.sequences import Sequences
 from pert_jax.errors import InputError
 from pert_jax.formats.model import ModelSpec, SavedModel, rescaled
 from pert_jax.formats.opening import open_model

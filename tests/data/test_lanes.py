@@ -5,13 +5,12 @@ import itertools
 import numpy as np
 import pytest
 
-from pert_jax.data import blocks, lanes, pipeline
-from pert_jax.data.mixture import MixedSequences
-from pert_jax.data.sequences import PackedSequences
+from pert_jax.data import pipeline, store
+from pert_jax.data.sequences import MixedSequences, PackedSequences, lane_starts, rows_by_lane
 from pert_jax.runtime import storage, tensorflow
 
 BATCH = 26
-STARTS = lanes.lane_starts(8, BATCH)
+STARTS = lane_starts(8, BATCH)
 
 
 def numbered(folder, first=0):
@@ -19,12 +18,12 @@ def numbered(folder, first=0):
     cuts = np.sort(np.random.default_rng(0).choice(np.arange(1, 2600), 99, replace=False))
     parts = np.split(np.repeat(first + np.arange(2600), 4).reshape(-1, 4), cuts)
     folder = storage.path(folder)
-    entries = blocks.write_file(folder, 0, ((0, part) for part in parts))
-    return PackedSequences(blocks.Blocks.of(folder, entries), 4, 0.0)
+    entries = store.write_file(folder, 0, ((0, part) for part in parts))
+    return PackedSequences(store.Blocks.of(folder, entries), 4, 0.0)
 
 
 def read(sequences, steps, first_step=0, rows=range(BATCH)):
-    batches = lanes.rows_by_lane(sequences, 1, BATCH, first_step, np.array(rows, int), STARTS)
+    batches = rows_by_lane(sequences, 1, BATCH, first_step, np.array(rows, int), STARTS)
     return np.array([batch[:, 0] for batch in itertools.islice(batches, steps)])
 
 
@@ -46,20 +45,22 @@ def test_any_host_and_any_resume_gets_its_rows_of_the_same_batches(tmp_path, is_
 
 
 def test_half_of_the_rows_take_half_of_the_blocks(tmp_path, monkeypatch):
-    sequences, sizes, whole_read = numbered(tmp_path), [], blocks.Blocks.read
+    sequences, sizes, whole_read = numbered(tmp_path), [], store.Blocks.read
 
     def counted(self, number):
         values = whole_read(self, number)
         sizes.append(len(values) // 4)  # Threads read, and `+=` would lose some of their counts.
         return values
 
-    monkeypatch.setattr(blocks.Blocks, "read", counted)
+    monkeypatch.setattr(store.Blocks, "read", counted)
     read(sequences, 1000, rows=range(13))
     assert 1 <= sum(sizes) / (1000 * 13) < 1.2  # The rest is blocks that two lanes share.
 
 
 def test_the_pipeline_has_no_tuner_to_wait_for_when_it_closes(tmp_path, monkeypatch):
-    dataset = tensorflow.data.Dataset
-    monkeypatch.setattr(dataset, "as_numpy_iterator", lambda x: [x.options().autotune.enabled])
+    def options_as_a_batch(dataset):
+        return [{"is_tuned": np.array(dataset.options().autotune.enabled)}]
+
+    monkeypatch.setattr(tensorflow.data.Dataset, "as_numpy_iterator", options_as_a_batch)
     batches = pipeline.training_batches(numbered(tmp_path), lambda *_: {}, 0, 2, 0, slice(0, 2))
-    assert list(batches) == [False]
+    assert list(batches) == [{"is_tuned": False}]

@@ -16,13 +16,11 @@ import pytest
 import sentencepiece
 from toy_runs import Process, corpus_text, run, write_vocabulary
 
-from pert_jax.data import beam, blocks, merging, preparation, store, tokenizing
-from pert_jax.data import sequences as packed
-from pert_jax.data.blocks import SPLITS
+from pert_jax.data import packing, preparation, store, tokenizing
 from pert_jax.data.corpus import open_corpus
 from pert_jax.data.sampling import Sample
-from pert_jax.data.store import Store
-from pert_jax.data.workers import Workers
+from pert_jax.data.store import SPLITS, Store
+from pert_jax.data.workers import Workers, _finish_or_cancel
 from pert_jax.errors import InputError
 from pert_jax.reading import spans
 from pert_jax.reading.documents import Corpus
@@ -48,8 +46,8 @@ def prepare(toy, tmp_path):
 def small_pieces(monkeypatch):
     """Only in this process: workers keep the real sizes."""
     monkeypatch.setattr(spans, "SMALLEST_ITEM", 4000)
-    monkeypatch.setattr(merging, "BLOCK_TOKENS", 500)
-    monkeypatch.setattr(merging, "BLOCKS_PER_FILE", 4)
+    monkeypatch.setattr(tokenizing, "BLOCK_TOKENS", 500)
+    monkeypatch.setattr(tokenizing, "BLOCKS_PER_FILE", 4)
 
 
 def tokens(corpus, splits=SPLITS):
@@ -58,7 +56,7 @@ def tokens(corpus, splits=SPLITS):
 
 
 def all_rows(corpus, seq_len):
-    sequences = packed.open_sequences(corpus, seq_len, corpus.folder)["all"]
+    sequences = packing.open_sequences(corpus, seq_len, corpus.folder)
     return next(sequences.batches(0, len(sequences)))
 
 
@@ -167,7 +165,7 @@ def test_an_interrupted_preparation_keeps_its_work(prepare, monkeypatch, tmp_pat
         storage.path(tmp_path / "out"),
     )
     whole = preparation.prepare(settings, None, storage.path(tmp_path / "whole"), Workers(1))
-    write, written = blocks.write_file, []
+    write, written = store.write_file, []
 
     def die_once_at_item_four(folder, number, parts):
         if folder.name == preparation.WORK_FOLDER:
@@ -176,7 +174,7 @@ def test_an_interrupted_preparation_keeps_its_work(prepare, monkeypatch, tmp_pat
                 raise KeyboardInterrupt
         return write(folder, number, parts)
 
-    monkeypatch.setattr(blocks, "write_file", die_once_at_item_four)
+    monkeypatch.setattr(store, "write_file", die_once_at_item_four)
     with pytest.raises(KeyboardInterrupt):
         preparation.prepare(settings, None, out, Workers(1))
     with pytest.raises(InputError, match="did not finish"):
@@ -214,7 +212,7 @@ def test_beam_and_the_local_path_write_the_same_bytes(toy, tmp_path, monkeypatch
     (tmp_path / "text.txt").write_text(corpus_text(300), encoding="utf-8")
     config = toy.config(data__source=tmp_path / "text.txt")
     with monkeypatch.context() as patch:  # So the work can only have been done in Beam's workers
-        patch.setattr(blocks, "write_file", None)
+        patch.setattr(store, "write_file", None)
         run("prepare", *config, f"--out={tmp_path}/beam", "--beam=--direct_num_workers=2")
     assert capsys.readouterr().err.count("work items on Beam") == 3
     monkeypatch.undo()
@@ -274,7 +272,7 @@ def test_examples_are_consecutive_sentences_of_one_document(prepare):
 @pytest.mark.parametrize("unit", ["语言模型", "a"])
 def test_one_endless_line_takes_bounded_memory(toy, tmp_path, monkeypatch, unit):
     monkeypatch.setattr(tokenizing, "CHUNK_BYTES", 100_000)
-    monkeypatch.setattr(merging, "BLOCK_TOKENS", 30_000)
+    monkeypatch.setattr(tokenizing, "BLOCK_TOKENS", 30_000)
     tokenizer, peaks = load_tokenizer(toy.vocabulary), []
     for characters in (1000, 400_000, 1_600_000):  # The first fills the caches.
         (tmp_path / "line.txt").write_text(unit * (characters // len(unit)), encoding="utf-8")
@@ -320,9 +318,9 @@ def test_a_damaged_block_is_noticed(prepare):
 
 
 def test_batches_are_a_function_of_seed_and_step(prepare, monkeypatch, small_pieces):
-    monkeypatch.setattr(packed, "_BLOCKS_PER_WINDOW", 3)
+    monkeypatch.setattr("pert_jax.data.sequences._BLOCKS_PER_WINDOW", 3)
     corpus = prepare(corpus_text(100))
-    rows = packed.open_sequences(corpus, 32, corpus.folder)["train"]
+    rows = packing.open_sequences(corpus, 32, corpus.folder, "train")
     stream = next(rows.batches(5, 3 * len(rows)))
     epochs = [[row.tobytes() for row in epoch] for epoch in np.split(stream, 3)]
     assert epochs[0] != epochs[1] and sorted(epochs[0]) == sorted(epochs[1]) == sorted(epochs[2])
@@ -330,8 +328,8 @@ def test_batches_are_a_function_of_seed_and_step(prepare, monkeypatch, small_pie
         assert np.array_equal(next(rows.batches(5, 7, step)), stream[7 * step : 7 * step + 7])
     assert not np.array_equal(next(rows.batches(6, 7)), stream[:7])
 
-    reads, read = [], blocks.Blocks.read
-    monkeypatch.setattr(blocks.Blocks, "read", lambda *both: reads.append(1) or read(*both))
+    reads, read = [], store.Blocks.read
+    monkeypatch.setattr(store.Blocks, "read", lambda *both: reads.append(1) or read(*both))
     next(rows.batches(5, 7, 1_000_000))
     assert len(reads) <= 9  # Resuming late reads no more than resuming early.
 
@@ -358,5 +356,5 @@ def test_an_interrupted_beam_job_is_cancelled():
     pytest.importorskip("apache_beam", reason="Apache Beam is not installed")
     running = mock.Mock(state="RUNNING", **{"wait_until_finish.side_effect": KeyboardInterrupt})
     with pytest.raises(KeyboardInterrupt):
-        beam._finish_or_cancel(running)
+        _finish_or_cancel(running)
     running.cancel.assert_called_once()

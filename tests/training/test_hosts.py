@@ -183,11 +183,11 @@ def test_storage_that_is_not_shared_stops_every_host(toy, tmp_path):
 COUNTING_READS = """
 import os, sys
 from pert_jax.__main__ import main
-from pert_jax.data import blocks, lanes, merging, pipeline, workers
+from pert_jax.data import pipeline, sequences, store, tokenizing, workers
 
-merging.BLOCK_TOKENS, merging.BLOCKS_PER_FILE, lanes.MOST_LANES = 64, 10_000, 4
+tokenizing.BLOCK_TOKENS, tokenizing.BLOCKS_PER_FILE, sequences.MOST_LANES = 64, 10_000, 4
 workers.core_count = lambda: 1
-whole_read, whole_batches, read = blocks.Blocks.read, pipeline.training_batches, set()
+whole_read, whole_batches, read = store.Blocks.read, pipeline.training_batches, set()
 
 workdir = sys.argv[2].partition("=")[2]
 
@@ -196,7 +196,7 @@ def noted(self, number):
     return whole_read(self, number)
 
 def batches(*arguments):
-    blocks.Blocks.read = noted
+    store.Blocks.read = noted
     for batch in whole_batches(*arguments):
         with open(f"{workdir}-{os.getenv('OMPI_COMM_WORLD_RANK')}", "w") as file:
             print(len(batch["input_ids"]), *read.copy(), file=file)

@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 
 from pert_jax.data import store
-from pert_jax.data.mixture import Sequences
+from pert_jax.data.sequences import Sequences
 from pert_jax.finetuning import predicting
 from pert_jax.finetuning.task import Feature
 from pert_jax.finetuning.tuning import Featurised
