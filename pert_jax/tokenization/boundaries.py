@@ -14,9 +14,9 @@ _CLASS_PATTERNS = {
     _MARK: r"[\p{M}\u00ad\u200c\u200d]+",
     _SPACE: r"[\s\p{Cc}\u200b\ufeff]+",
 }
-_PLANES_IN_USE = ((0, 0x40000), (0xE0000, 0xF0000))  # The rest are empty or private
+_PLANES_IN_USE = ((0, 0x40000), (0xE0000, 0xF0000))  # The rest are empty or private.
 _HAN_CHARACTER = regex.compile(r"\p{Han}")
-# Scripts and punctuation that are written without spaces.
+# These scripts and marks are written without spaces.
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\u3000-\u303f\uff00-\uffef]")
 _SENTENCE_END = re.compile(
     r"""[\n。！？.!?]
@@ -31,11 +31,11 @@ _SENTENCE_END = re.compile(
 
 
 class CodedText:
-    """A text with its code points, so that a shard is converted once."""
+    """Holds a text's code points, with a final newline, so that it is converted only once."""
 
     def __init__(self, text: str) -> None:
         self.text = text
-        self.codes = np.frombuffer(f"{text}\n".encode("utf-32-le"), np.uint32)  # Ends in a newline
+        self.codes = np.frombuffer(f"{text}\n".encode("utf-32-le"), np.uint32)
 
     @functools.cached_property
     def classes(self) -> np.ndarray:
@@ -43,7 +43,7 @@ class CodedText:
 
 
 def word_starts(coded: CodedText, given: np.ndarray | None = None) -> np.ndarray:
-    """[characters] bool. Spaces, punctuation and a change of script separate words.
+    """Returns [characters] bool. Spaces, punctuation and a change of script separate words.
 
     Runs of Han characters are segmented by jieba, or at the offsets in `given`.
     """
@@ -69,7 +69,7 @@ def past_spaces(coded: CodedText, offsets: np.ndarray) -> np.ndarray:
 
 
 def sentence_starts(text: str) -> np.ndarray:
-    """The offsets at which sentences start, ascending. Every line starts one."""
+    """Returns the offsets at which sentences start, ascending. Every line starts one."""
     ends = [match.end() for match in _SENTENCE_END.finditer(text)]
     return np.array([0, *(end for end in ends if end < len(text))], np.int64)
 
@@ -107,7 +107,7 @@ def remove_separators(text: str, separator: str) -> tuple[str, np.ndarray]:
 def _jieba_cuts(text: str) -> np.ndarray:
     import rjieba  # It loads its dictionary, which English has no need to wait for.
 
-    # Line by line, so that the English lines of a mixed corpus cost nothing.
+    # Each line is cut alone, so that the English lines of a mixed corpus cost nothing.
     lengths: list[int] = []
     for line in text.split("\n"):
         has_han = not line.isascii() and _HAN_CHARACTER.search(line)
@@ -119,7 +119,7 @@ def _jieba_cuts(text: str) -> np.ndarray:
 
 @functools.cache
 def _character_classes() -> np.ndarray:
-    """[code points] uint8."""
+    """Returns [code points] uint8."""
     every = np.arange(0x110000, dtype=np.uint32).tobytes().decode("utf-32-le", "surrogatepass")
     classes = np.full(len(every), _LETTER, np.uint8)
     for kind, pattern in _CLASS_PATTERNS.items():

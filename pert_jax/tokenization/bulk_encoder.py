@@ -23,15 +23,11 @@ _PUNCTUATION = string.punctuation + "，。、；：？！“”（）《》"
 _COMMON_HAN = range(0x4E00, 0xA000)
 _MOST_CACHED_TOKENS = 600_000
 _PIECES_PER_CALL, _PIECES_PER_TEXT = 2048, 64
-_GAP = " \n"  # Between pieces. The line end keeps a combining mark off the space.
+_GAP = " \n"  # It joins pieces. The line end keeps a combining mark off the space.
 
 
 class BulkEncoder:
     """Unlike `Tokenizer.encode`, it reads "[SEP]" and its kind as plain text."""
-
-    _bounds: np.ndarray
-    _ids: np.ndarray
-    _offsets: np.ndarray
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         serialised = tokenizer.pipeline.to_str()
@@ -55,10 +51,17 @@ class BulkEncoder:
             codes = [*map(ord, _PUNCTUATION), *_COMMON_HAN]
             alone = self._pipeline.encode("".join(map(chr, codes)), add_special_tokens=False)
             self._id_of_character[codes] = alone.ids
-        self._forget()
+        self._clear_cache()
+
+    def _clear_cache(self) -> None:
+        # A piece that it lacks gets the next number.
+        self._entry_of: dict[bytes, int] = collections.defaultdict(itertools.count().__next__)
+        self._bounds: np.ndarray = np.zeros(1, np.int64)  # Each entry's tokens start here.
+        self._ids: np.ndarray = np.zeros(0, np.int32)
+        self._offsets: np.ndarray = np.zeros(0, np.int32)
 
     def encode(self, text: CodedText) -> tuple[np.ndarray, np.ndarray]:
-        """Each token's id and the offset at which it starts. Lines are tokenised apart."""
+        """Returns each token's id and the offset at which it starts. Lines are tokenised apart."""
         codes = text.codes
         character_ids = self._id_of_character[codes]
         is_cut = (character_ids >= 0) | (codes == ord("\n"))
@@ -77,7 +80,7 @@ class BulkEncoder:
         return ids[order], starts[order]
 
     def encode_each(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Each text's ids as `Tokenizer.tokenize` gives them, special tokens included."""
+        """Returns each text's ids as `Tokenizer.tokenize` gives them, special tokens included."""
         apart = [number for number, text in enumerate(texts) if self._not_in_bulk.search(text)]
         lines = list(texts)
         for number in apart:
@@ -91,9 +94,9 @@ class BulkEncoder:
         return each
 
     def _entries(self, pieces: list[bytes]) -> np.ndarray:
-        """Each piece's place in the cache, after adding those that it lacks."""
+        """Returns each piece's place in the cache, after adding those that it lacks."""
         if len(self._ids) > _MOST_CACHED_TOKENS:
-            self._forget()
+            self._clear_cache()
         entries = np.fromiter(map(self._entry_of.__getitem__, pieces), np.int64, len(pieces))
         new = np.flatnonzero(entries >= len(self._bounds) - 1).tolist()
         ids, offsets, counts = self._tokenize([codecs.utf_32_le_decode(pieces[n])[0] for n in new])
@@ -103,7 +106,7 @@ class BulkEncoder:
         return entries
 
     def _tokenize(self, pieces: list[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """[tokens] ids, [tokens] offsets within their pieces, and [pieces] counts of tokens."""
+        """Returns [tokens] ids, [tokens] offsets in their pieces, and [pieces] token counts."""
         # The pipeline spends longer on starting a text than on a word, so words share a text.
         size = _PIECES_PER_TEXT if self._splits_at_spaces else 1
         texts = [_GAP.join(pieces[n : n + size]) for n in range(0, len(pieces), size)]
@@ -113,10 +116,8 @@ class BulkEncoder:
         starts: list[int] = []
         texts_per_call = _PIECES_PER_CALL // size
         for first in range(0, len(texts), texts_per_call):
-            some = texts[first : first + texts_per_call]
-            for number, (encoding, skip) in enumerate(
-                encode_with_offsets(self._pipeline, some), first
-            ):
+            encodings = encode_with_offsets(self._pipeline, texts[first : first + texts_per_call])
+            for number, (encoding, skip) in enumerate(encodings, first):
                 text_start = int(piece_starts[number * size]) + skip
                 found += encoding.ids
                 # A byte-level token of trailing spaces says that it starts at the text's end.
@@ -128,19 +129,12 @@ class BulkEncoder:
         offsets = np.maximum(starts - piece_starts[owners], 0).astype(np.int32)
         return ids, offsets, np.bincount(owners, minlength=len(pieces))
 
-    def _forget(self) -> None:
-        # A piece that it lacks gets the next number.
-        self._entry_of: dict[bytes, int] = collections.defaultdict(itertools.count().__next__)
-        self._bounds = np.zeros(1, np.int64)  # Where each entry's tokens start
-        self._ids = np.zeros(0, np.int32)
-        self._offsets = np.zeros(0, np.int32)
-
 
 def _distinct(codes: np.ndarray, lengths: np.ndarray) -> tuple[list[bytes], np.ndarray]:
-    """Of the runs of `codes` with these lengths: the distinct ones, and which one each run is."""
+    """Cuts `codes` into runs of these lengths. Returns the distinct runs, and each run's index."""
     bounds = np.concatenate([[0], np.cumsum(lengths * codes.itemsize)])
     buffers = [None, pyarrow.py_buffer(bounds), pyarrow.py_buffer(codes)]
     runs = pyarrow.Array.from_buffers(pyarrow.large_binary(), len(lengths), buffers)
     coded = runs.dictionary_encode()
-    # Not to_numpy(), which imports pandas if it is installed.
+    # to_numpy() would import pandas if it is installed.
     return coded.dictionary.to_pylist(), np.from_dlpack(coded.indices)

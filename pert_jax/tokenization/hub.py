@@ -10,7 +10,6 @@ from huggingface_hub.utils import validate_repo_id
 from pert_jax.errors import InputError, Interrupted, PertError
 from pert_jax.runtime import storage
 
-_LOGIN = "run `hf auth login`, or set HF_TOKEN"
 _REFUSED = (400, 401, 403, 404)  # Asking again gets the same answer.
 
 
@@ -24,7 +23,8 @@ class ModelFiles:
         self.name = str(name)
         folder = storage.path(name)
         self.folder = folder if folder.exists() else None
-        self._repository, self._revision = _parts(self.name)
+        self._repository, _, revision = self.name.partition("@")
+        self._revision = revision or "main"
         if self.folder is None and not _could_be_hub_name(self._repository):
             raise InputError(f"{name} does not exist. Check the path.")
         if self.folder is not None and not folder.is_dir():
@@ -32,12 +32,12 @@ class ModelFiles:
 
     @property
     def commit(self) -> str:
-        """Of a hub model whose config has been fetched. A folder has none."""
-        snapshot = None if self.folder else _snapshot(self.name)
+        """It is empty for a folder, and for a hub model whose config has not been fetched."""
+        snapshot = None if self.folder else self._snapshot()
         return snapshot.name if snapshot else ""
 
     def find(self, filename: str) -> storage.Path | None:
-        """None only if the model is known to lack the file, since most files are optional."""
+        """Returns None only if the model is known to lack the file, as most are optional."""
         if self.folder is not None:
             return self.folder / filename if (self.folder / filename).exists() else None
         try:
@@ -56,9 +56,19 @@ class ModelFiles:
             raise self._failure(filename, cause)
         return None
 
+    def _snapshot(self) -> pathlib.Path | None:
+        """Returns the cache's folder for this model, which is named after its commit."""
+        config = self._cached("config.json")
+        return pathlib.Path(config).parent if isinstance(config, str) else None
+
+    def _cached(self, name: str) -> object:
+        return huggingface_hub.try_to_load_from_cache(
+            self._repository, name, revision=self._revision
+        )
+
     def _record_absence(self, filename: str) -> None:
-        """For when the hub cannot be reached. The library records it too, but not for a mirror."""
-        if snapshot := _snapshot(self.name):
+        """Offline loading needs this mark. The library writes it too, but not for a mirror."""
+        if snapshot := self._snapshot():
             mark = snapshot.parents[1] / ".no_exist" / snapshot.name / filename
             with contextlib.suppress(OSError):  # A shared cache may be read-only.
                 mark.parent.mkdir(parents=True, exist_ok=True)
@@ -66,33 +76,26 @@ class ModelFiles:
 
     def _is_known_absent(self, filename: str) -> bool:
         """The hub said so earlier, of this file or in the listing that `hf download` keeps."""
-        where = {"repo_id": self._repository, "revision": self._revision}
-        if huggingface_hub.try_to_load_from_cache(filename=filename, **where) is not None:
+        if self._cached(filename) is not None:
             return True
         try:
-            return all(x.path != filename for x in huggingface_hub.get_cached_repo_tree(**where))
+            listing = huggingface_hub.get_cached_repo_tree(
+                self._repository, revision=self._revision
+            )
+            return all(entry.path != filename for entry in listing)
         except hub_errors.CachedRepoTreeNotFoundError:
             return False
 
     def _failure(self, filename: str, error: BaseException) -> PertError:
         status = _status(error)
-        if isinstance(error, hub_errors.GatedRepoError):
-            return InputError(
-                f"{self._repository} is gated. Accept its terms on its Hugging Face page, and "
-                f"then {_LOGIN}."
-            )
-        if isinstance(error, hub_errors.RevisionNotFoundError):
-            return InputError(
-                f"{self._repository} has no revision {self._revision!r}. Put one of its branches, "
-                "tags or commits after the @."
-            )
         if status in _REFUSED:
             return InputError(
                 f"{self.name} is not a path here, and the Hugging Face hub did not supply it "
-                f"(HTTP {status}). Check the name. If the model is private, {_LOGIN}."
+                f"(HTTP {status}). Check the name, and any revision after an @. If the model is "
+                "private or gated, get access on its page and run `hf auth login`, or set HF_TOKEN."
             )
         if isinstance(error, hub_errors.OfflineModeIsEnabled):
-            snapshot = _snapshot(self.name)
+            snapshot = self._snapshot()
             return InputError(
                 f"HF_HUB_OFFLINE is set, and the cache has no record of {filename} of {self.name}. "
                 "Run the command once without it, or name a folder"
@@ -106,25 +109,13 @@ class ModelFiles:
 
 
 def is_from_hub(name: str) -> bool:
-    """Whether this machine has fetched a model of that name. `runs/tiny` has the same form."""
-    is_possible = _could_be_hub_name(_parts(name)[0]) and not storage.path(name).exists()
-    return is_possible and _snapshot(name) is not None
+    """Says whether this machine has fetched such a model. `runs/tiny` looks like a name too."""
+    is_possible = _could_be_hub_name(name.partition("@")[0]) and not storage.path(name).exists()
+    return is_possible and bool(ModelFiles(name).commit)
 
 
 def _status(error: BaseException) -> int:
     return error.response.status_code if isinstance(error, hub_errors.HfHubHTTPError) else 0
-
-
-def _parts(name: str) -> tuple[str, str]:
-    repository, _, revision = name.partition("@")
-    return repository, revision or "main"
-
-
-def _snapshot(name: str) -> pathlib.Path | None:
-    """The cache's folder for a hub model, which is named after its commit."""
-    repository, revision = _parts(name)
-    config = huggingface_hub.try_to_load_from_cache(repository, "config.json", revision=revision)
-    return pathlib.Path(config).parent if isinstance(config, str) else None
 
 
 def _could_be_hub_name(name: str) -> bool:

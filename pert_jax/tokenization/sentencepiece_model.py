@@ -2,6 +2,7 @@
 
 import collections
 import io
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
@@ -22,10 +23,10 @@ _HAN = regex.compile(r"\p{Han}")
 # A Han character or a punctuation mark is never merged with its neighbour, so that an answer or
 # an entity can start and end at any of them. A mark may keep the space before it.
 _ISOLATED = regex.compile(r"(\p{Han}| ?\p{P})")
-_LONGEST_SENTENCE = 512  # Characters. SentencePiece skips long lines, and slows on repetitive ones.
+_LONGEST_SENTENCE = 512  # The trainer skips long lines, and slows on repetitive ones.
 _COVERAGE = 0.9999
-_TRAINER_THREADS = 8  # Fixed, because the scores depend on it.
-# What SentencePiece's nmt rules delete, and what they read as a space.
+_TRAINER_THREADS = 8  # It is fixed, because the scores depend on it.
+# SentencePiece's nmt rules delete the first of these, and read the second as spaces.
 _NMT_DELETED = r"[\x00-\x08\x0b\x0e-\x1f\x7f\u008f\u009f]"
 _NMT_SPACES = r"[\u200b\u200c\u200e\u200f\u2581\ufeff\ufffd]"
 _PRIVATE_FIELDS = (
@@ -77,15 +78,15 @@ def train(texts: Sequence[str], vocab_size: int, lowercase: bool = False) -> Tok
     proto.normalizer_spec.add_dummy_prefix = proto.normalizer_spec.remove_extra_whitespaces = True
     tokenizer = convert(proto.SerializeToString(), "the trained model")
     if tokenizer.size != vocab_size:
-        reason = (
-            "is too small for" if tokenizer.size < vocab_size else "has too many characters for"
+        reason = "is too small" if tokenizer.size < vocab_size else "has too many characters"
+        say(
+            f"The corpus {reason} for {vocab_size:,} pieces: the vocabulary has {tokenizer.size:,}."
         )
-        say(f"The corpus {reason} {vocab_size:,} pieces: the vocabulary has {tokenizer.size:,}.")
     return tokenizer
 
 
 def parse(model: bytes, name: str) -> Any:
-    """Without the paths and the sample lines that the trainer stores, which exports would show."""
+    """Drops the paths and the sample lines that the trainer stores, which exports would show."""
     proto = _PROTO()
     try:
         proto.ParseFromString(model)
@@ -153,19 +154,18 @@ def _model(proto: Any, entries: list[str], name: str) -> models.Model:
 
 def _normalizer(proto: Any) -> normalizers.Normalizer:
     spec = proto.normalizer_spec
+    steps: list[normalizers.Normalizer] = []
     if spec.name in ("nmt_nfkc", "nmt_nfkc_cf", "nfkc", "nfkc_cf"):
-        steps = [_named_normalizer(spec.name)]
-    else:
-        steps = [normalizers.Precompiled(spec.precompiled_charsmap)] * bool(
-            spec.precompiled_charsmap
-        )
+        steps.append(_named_normalizer(spec.name))
+    elif spec.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
     if not spec.add_dummy_prefix:  # Spaces then reach the model, so they are tidied here.
         steps += [normalizers.Strip(), normalizers.Replace(tokenizers.Regex(r"\s+"), " ")]
     return normalizers.Sequence(steps)
 
 
 def _named_normalizer(rule: str) -> normalizers.Normalizer:
-    # Not the model's precompiled table: `tokenizers` drops accents when it applies one.
+    # The model's precompiled table is not used, because `tokenizers` would drop accents with it.
     steps: list[normalizers.Normalizer] = []
     if rule.startswith("nmt"):
         steps.append(normalizers.Replace(tokenizers.Regex(_NMT_DELETED), ""))
@@ -200,11 +200,7 @@ def _short_pieces(texts: Sequence[str]) -> Iterator[str]:
 
 
 def _characters_needed(sentences: list[str]) -> int:
-    counts = collections.Counter("".join(sentences))
-    uncovered = (1 - _COVERAGE) * counts.total()
-    for _, count in reversed(ranked := counts.most_common()):
-        uncovered -= count
-        if uncovered < 0:
-            break
-        ranked.pop()
-    return len(ranked)
+    """Counts the commonest characters that it takes to reach the coverage."""
+    counts = sorted(collections.Counter("".join(sentences)).values())
+    uncovered = (1 - _COVERAGE) * sum(counts)
+    return sum(total > uncovered for total in itertools.accumulate(counts))

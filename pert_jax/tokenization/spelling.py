@@ -14,7 +14,7 @@ from pert_jax.tokenization.tokenizer import Tokenizer
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
 _BYTE_OF = {chr(x): x for x in _PRINTABLE} | {chr(256 + n): x for n, x in enumerate(_UNPRINTABLE)}
-_FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")  # SentencePiece's, for a character that it lacks
+_FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")  # SentencePiece spells unknown text so.
 _SPACED_LETTER = regex.compile(r"(?V1)[[\p{L}\p{N}]--[\p{Han}\p{Hiragana}\p{Katakana}]]")
 
 
@@ -39,17 +39,17 @@ def token_kinds(tokenizer: Tokenizer) -> TokenKinds:
 
 
 def omits_first_space(tokenizer: Tokenizer) -> bool:
-    """Whether a word has other ids at the start of a text than after a space."""
+    """Says whether a word has other ids at the start of a text than after a space."""
     return tokenizer.is_byte_level and tokenizer.encode("a") != tokenizer.encode(" a")
 
 
 def starts_spaced_word(text: str) -> bool:
-    """Whether it starts with a letter or digit of a script that has spaces between words."""
+    """Says whether it starts with a letter or digit of a script that has spaces between words."""
     return bool(_SPACED_LETTER.match(text))
 
 
 def spell(ids: np.ndarray, tokenizer: Tokenizer) -> list[tuple[str, str]]:
-    """Each token as (the space before it, its text). A character goes with its first byte."""
+    """Returns (the space before it, its text) per token. A character goes with its first byte."""
     spelt: list[tuple[str, str]] = []
     follows_special = False
     for token, piece in zip(ids, _whole_characters(ids, tokenizer), strict=True):
@@ -82,14 +82,14 @@ def _whole_characters(ids: np.ndarray, tokenizer: Tokenizer) -> list[str]:
 
 
 def piece_bytes(piece: str, tokenizer: Tokenizer) -> bytes:
-    """In running text, with the space that starts a word. So vocabularies can be compared."""
+    """Spells a piece with the space that starts a word, so that vocabularies can be compared."""
     if not tokenizer.is_wordpiece:
         return _bytes_of(piece, tokenizer)
     return (" " * starts_spaced_word(piece) + (piece.removeprefix("##") or piece)).encode()
 
 
 def piece_kind(piece: str, tokenizer: Tokenizer) -> tuple[bool, ...]:
-    """Equal for pieces that can take each other's place and leave words and characters whole."""
+    """It is equal for pieces that can replace each other and leave words and characters whole."""
     content = piece_bytes(piece, tokenizer)
     is_partial = content.decode(errors="ignore").encode() != content
     is_joined = tokenizer.is_wordpiece and piece.startswith("##")

@@ -16,12 +16,11 @@ import tokenizers
 from pert_jax.errors import InputError
 from pert_jax.reading.lines import well_formed
 from pert_jax.runtime import storage
-from pert_jax.tokenization.framing import Frame
 
 PAD, UNK, CLS, SEP, MASK = SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 _ROLES = ("pad", "unk", "cls", "sep", "mask")
 _USUAL_NAMES = SPECIAL_TOKENS, ("<pad>", "<unk>", "<s>", "</s>", "<mask>")
-FOLDER = "tokenizer"  # In a run, a prepared corpus or an Orbax export
+FOLDER = "tokenizer"  # A run, a prepared corpus and an Orbax export each have one.
 PIPELINE_FILE = "tokenizer.json"
 SENTENCEPIECE_FILE = "sentencepiece.model"
 
@@ -34,10 +33,60 @@ class Tokens:
     offsets: np.ndarray  # [tokens, 2] int32: each token's start and end in the text
 
 
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    """The special tokens of `[CLS] A [SEP] B [SEP]`, or of `<s> A </s></s> B </s>`."""
+
+    cls_id: int
+    sep_id: int
+    separators: int  # This many stand between A and B.
+    second_type: int  # B and the token that ends it have this token type.
+
+    @classmethod
+    def of(cls, pipeline: tokenizers.Tokenizer) -> "Frame | None":
+        """Returns what the pipeline's own post-processor adds, if it has this form."""
+        pair = pipeline.encode("a", "a")
+        text = np.array(pipeline.encode("a", add_special_tokens=False).ids, np.int32)
+        separators = len(pair.ids) - 2 * len(text) - 2
+        if separators < 1:
+            return None
+        frame = cls(pair.ids[0], pair.ids[-1], separators, pair.type_ids[-1])
+        return frame if frame(text, text)[0].tolist() == pair.ids else None
+
+    def __call__(
+        self, first: np.ndarray, second: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the ids and the token types of a text or a pair."""
+        length = len(first) + (0 if second is None else len(second))
+        ids = np.full(length + self.added(second is not None), self.sep_id, np.int32)
+        types = np.zeros(len(ids), np.int32)
+        ids[0], ids[1 : 1 + len(first)] = self.cls_id, first
+        if second is not None:
+            start = self.second_start(len(first))
+            ids[start:-1], types[start:] = second, self.second_type
+        return ids, types
+
+    def added(self, is_pair: bool = False) -> int:
+        """Counts the special tokens."""
+        return 2 + self.separators * is_pair
+
+    def second_start(self, first_length: int) -> int:
+        """Returns the position of the second text's first token."""
+        return 1 + first_length + self.separators
+
+    def post_processor(self, cls_token: str, sep_token: str) -> tokenizers.processors.PostProcessor:
+        second = [f"$B:{self.second_type}", f"{sep_token}:{self.second_type}"]
+        return tokenizers.processors.TemplateProcessing(
+            single=[cls_token, "$A", sep_token],
+            pair=[cls_token, "$A", *[sep_token] * self.separators, *second],
+            special_tokens=[(cls_token, self.cls_id), (sep_token, self.sep_id)],
+        )
+
+
 def encode_with_offsets(
     pipeline: tokenizers.Tokenizer, texts: Sequence[str]
 ) -> Iterator[tuple[tokenizers.Encoding, int]]:
-    """Each text's encoding, and the number to add to its offsets.
+    """Yields each text's encoding, and the number to add to its offsets.
 
     A precompiled normaliser shifts every offset of a text whose first characters it drops. So
     those characters are cut off first.
@@ -53,7 +102,7 @@ def encode_with_offsets(
 
 
 def _special_tokens(vocabulary: Mapping[str, int], given: Mapping[str, str]) -> dict[str, str]:
-    """By role. Only the mask may be missing."""
+    """Returns the special tokens by role. Only the mask may be missing."""
     usual = next((each for each in _USUAL_NAMES if each[2] in vocabulary), SPECIAL_TOKENS)
     names = dict(zip(_ROLES, usual, strict=True))
     names |= {role: given[role] for role in _ROLES if given.get(role) in vocabulary}
@@ -117,7 +166,7 @@ class Tokenizer:
         pipeline.post_processor = processor
 
     def encode(self, text: str, pair: str | None = None) -> list[int]:
-        """With the special tokens, as in `[CLS] text [SEP]` or `[CLS] text [SEP] pair [SEP]`."""
+        """Adds the special tokens, as in `[CLS] text [SEP]` or `[CLS] text [SEP] pair [SEP]`."""
         return self.encode_with_types(text, pair)[0].tolist()
 
     def encode_with_types(
@@ -134,7 +183,7 @@ class Tokenizer:
         ]
 
     def pieces(self, ids: Iterable[int]) -> list[str]:
-        """Each id's entry in the vocabulary."""
+        """Returns each id's entry in the vocabulary."""
         return [self.pipeline.id_to_token(int(token)) or self.names["unk"] for token in ids]
 
     @property
@@ -143,7 +192,7 @@ class Tokenizer:
 
     @property
     def is_robertas(self) -> bool:
-        """Whether transformers' RobertaTokenizer, which keeps only pieces and merges, is alike."""
+        """Says whether RobertaTokenizer, which keeps only pieces and merges, gives these ids."""
         splitter, model = self.pipeline.pre_tokenizer, self.pipeline.model
         return (
             isinstance(splitter, tokenizers.pre_tokenizers.ByteLevel)
@@ -173,9 +222,9 @@ class Tokenizer:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Equal for tokenizers that give the same ids, whichever files they came from."""
+        """It is equal for tokenizers that give the same ids, whichever files they came from."""
         splitter = self.pipeline.pre_tokenizer
-        # Judged by what it does, since one way of splitting can be written in several ways.
+        # A sample is split, since the same splitter can be configured in several ways.
         sample = "It's 2,048 camelCase snake_case x86-64 (ok)... 中文字 naïve!"
         words = [word for word, _ in splitter.pre_tokenize_str(sample)] if splitter else []
         parts = json.dumps([self.vocabulary_fingerprint, words])
@@ -183,7 +232,7 @@ class Tokenizer:
 
     @functools.cached_property
     def vocabulary_fingerprint(self) -> str:
-        """Without the pre-tokenizer. The stored formats hold this one, beside the tokenizer."""
+        """It leaves out the pre-tokenizer. The stored formats hold this one."""
         layout = json.loads(self.pipeline.to_str())
         normalizer = layout["normalizer"] or {}
         if normalizer.get("type") == "BertNormalizer" and normalizer["strip_accents"] is None:
@@ -192,7 +241,7 @@ class Tokenizer:
             sorted(self.pipeline.get_vocab().items()),
             normalizer,
             layout["model"].get("merges"),
-            # Rounded, because a score's last digit does not survive a round trip through JSON.
+            # A score's last digit does not survive a round trip through JSON.
             [round(score, 3) for _, score in layout["model"]["vocab"]]
             if layout["model"]["type"] == "Unigram"
             else None,

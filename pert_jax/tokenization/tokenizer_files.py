@@ -74,7 +74,7 @@ def for_training(tokenizer: Tokenizer, lowercase: bool | None) -> Tokenizer:
 
 
 def casings(tokenizer: Tokenizer) -> set[str]:
-    """The fingerprints that it may have in a run: as it was published, and for training."""
+    """Returns the fingerprints that it may have in a run: as it was published, and for training."""
     return {tokenizer.fingerprint, for_training(tokenizer, None).fingerprint}
 
 
@@ -85,7 +85,7 @@ def is_published(name: str) -> bool:
 
 
 def published_length(files: ModelFiles) -> int | None:
-    """Where transformers cuts this model's inputs, if its tokenizer says."""
+    """Returns the length at which transformers cuts this model's inputs, if its tokenizer says."""
     file = files.find(_CONFIG_FILE)
     config = storage.read_json(file) if file else {}
     length = config.get("model_max_length", config.get("max_len"))
@@ -93,7 +93,7 @@ def published_length(files: ModelFiles) -> int | None:
 
 
 def _from_model_files(files: ModelFiles) -> Tokenizer:
-    files.find("config.json")  # Tells an unknown hub name from a model that lacks a file.
+    files.find("config.json")  # This tells an unknown hub name from a model that lacks a file.
     config_file = files.find(_CONFIG_FILE)
     config = storage.read_json(config_file) if config_file else {}
     kind, vocabulary = config.get("tokenizer_class"), files.find("vocab.txt")
@@ -107,7 +107,8 @@ def _from_model_files(files: ModelFiles) -> Tokenizer:
     elif (merges := files.find("merges.txt")) and (pieces := files.find("vocab.json")):
         if not _BYTE_LEVEL_CLASS.fullmatch(kind or "RobertaTokenizer"):
             raise _unknown_class(files, kind)
-        pipeline = _byte_level(pieces, merges, config, files.find(_ADDED_FILE))
+        pipeline = _byte_level(pieces, merges)
+        _add_tokens(pipeline, config, files.find(_ADDED_FILE))
     elif vocabulary:
         raise _unknown_class(files, kind)
     else:
@@ -138,18 +139,14 @@ def _unknown_class(files: ModelFiles, kind: str | None) -> InputError:
 
 
 def _names(config: dict[str, Any]) -> dict[str, str]:
-    """The special tokens, by role. Older configs give each as a dict."""
+    """Returns the special tokens by role. Older configs give each as a dict."""
     named = {k.removesuffix("_token"): v for k, v in config.items() if k.endswith("_token")}
     names = {k: v.get("content") if isinstance(v, dict) else v for k, v in named.items()}
     return {role: token for role, token in names.items() if isinstance(token, str)}
 
 
-def _byte_level(
-    pieces: storage.Path, merges: storage.Path, config: dict[str, Any], added: storage.Path | None
-) -> tokenizers.Tokenizer:
-    rules = [
-        line.split(" ") for line in _entries(merges) if line and not line.startswith("#version")
-    ]
+def _byte_level(pieces: storage.Path, merges: storage.Path) -> tokenizers.Tokenizer:
+    rules = [x.split(" ") for x in _entries(merges) if x and not x.startswith("#version")]
     try:
         model = tokenizers.models.BPE(storage.read_json(pieces), [(a, b) for a, b in rules])
     except Exception as error:  # The library raises nothing narrower.
@@ -159,7 +156,6 @@ def _byte_level(
     pipeline.decoder = tokenizers.decoders.ByteLevel()
     if pipeline.token_to_id("<mask>") is not None:
         pipeline.add_special_tokens([tokenizers.AddedToken("<mask>", lstrip=True)])
-    _add_tokens(pipeline, config, added, pieces)
     return pipeline
 
 
@@ -172,7 +168,7 @@ def _read_pipeline(file: storage.Path) -> tokenizers.Tokenizer:
 
 
 def _entries(file: storage.Path) -> list[str]:
-    # Not splitlines(): the Chinese vocabulary has U+2028 as a token.
+    # splitlines() would also split at U+2028, which is a token of the Chinese vocabulary.
     return lines.read_text(file).removesuffix("\n").split("\n")
 
 
@@ -188,38 +184,28 @@ def _wordpiece(
     pipeline.normalizer = _bert_normalizer(config)
     pipeline.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
     pipeline.decoder = tokenizers.decoders.WordPiece()
-    _add_tokens(pipeline, config, added_file, file)
+    _add_tokens(pipeline, config, added_file)
     return Tokenizer(pipeline, entries=entries, names=_names(config))
 
 
 def _add_tokens(
-    pipeline: tokenizers.Tokenizer,
-    config: dict[str, Any],
-    added_file: storage.Path | None,
-    vocabulary_file: storage.Path,
+    pipeline: tokenizers.Tokenizer, config: dict[str, Any], file: storage.Path | None
 ) -> None:
-    for number, fields in _added_tokens(config, added_file):
-        if pipeline.token_to_id(fields["content"]) is None:
-            pipeline.add_tokens([tokenizers.AddedToken(**fields)])
-            if pipeline.token_to_id(fields["content"]) != number:
-                raise InputError(
-                    f"The added token {fields['content']!r} has the id {number}, which does not "
-                    f"follow the entries of {vocabulary_file}. Use the files that were saved "
-                    "together."
-                )
-
-
-def _added_tokens(config: dict[str, Any], file: storage.Path | None) -> list[tuple[int, dict]]:
-    """By id. Older models list them in a file of their own, and newer ones in the config."""
+    """Older models list their added tokens in a `file`, and newer ones in the config."""
     special = config.get("additional_special_tokens") or ()
     added = {
         number: {"content": text, "special": text in special, "normalized": text not in special}
         for text, number in (storage.read_json(file) if file else {}).items()
     }
-    added |= {
-        int(number): fields for number, fields in config.get("added_tokens_decoder", {}).items()
-    }
-    return sorted(added.items())
+    added |= {int(n): fields for n, fields in config.get("added_tokens_decoder", {}).items()}
+    for number, fields in sorted(added.items()):
+        if pipeline.token_to_id(fields["content"]) is None:
+            pipeline.add_tokens([tokenizers.AddedToken(**fields)])
+            if pipeline.token_to_id(fields["content"]) != number:
+                raise InputError(
+                    f"The added token {fields['content']!r} has the id {number}, which does not "
+                    "follow the vocabulary's entries. Use tokenizer files that were saved together."
+                )
 
 
 def _bert_normalizer(config: dict[str, Any]) -> tokenizers.normalizers.BertNormalizer:

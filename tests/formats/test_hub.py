@@ -140,12 +140,12 @@ def test_offline_a_model_that_was_fetched_in_part_is_refused(hub, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "advice"),
     [
-        ("someone/gated", "is gated.*hf auth login"),
+        ("someone/gated", "HTTP 401.*gated.*hf auth login"),
         ("someone/private", "Check the name.*private.*hf auth login"),
-        (f"{NAME}@v2", "has no revision 'v2'"),
+        (f"{NAME}@v2", "@v2.*HTTP 404.*revision"),
     ],
 )
-def test_a_refusal_by_the_hub_gets_its_own_advice(hub, load, name, advice):
+def test_a_refusal_by_the_hub_says_what_to_check(hub, load, name, advice):
     with pytest.raises(InputError, match=advice):
         load(name)
 
