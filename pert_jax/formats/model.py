@@ -5,19 +5,22 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
 
 from pert_jax.errors import InputError
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.encoder import Graph
 from pert_jax.model.families import stored_architecture
-from pert_jax.model.family import ENCODER
-from pert_jax.model.model import MakeHeads, ModelDef, Params, no_heads
+from pert_jax.model.family import ENCODER, SPANS
+from pert_jax.model.heads import LinearHead
+from pert_jax.model.model import Heads, MakeHeads, ModelDef, Params, no_heads, shapes_of
 from pert_jax.runtime import storage
 from pert_jax.runtime.run_layout import FORMAT_VERSION, PRETRAINING
 from pert_jax.settings.common import DTYPES
 from pert_jax.tokenization.tokenizer import Tokenizer
 
-MANIFEST_KEY = "pert_jax"  # In transformers' config.json
+MANIFEST_KEY = "pert_jax"  # Our part of transformers' config.json has this key.
 EMBEDDING_TASK = "embed"
 
 
@@ -29,11 +32,11 @@ class ModelSpec:
     task: str  # The objective or task that trained the heads; empty if it is not known
     seq_len: int  # The length that it was trained at, or that its publisher cuts inputs to
     labels: tuple[str, ...] = ()
-    options: dict[str, Any] = dataclasses.field(default_factory=dict)  # The task's
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)  # The task's options
     transformers_class: str = ENCODER  # The kind of model, whatever its family
     problem_type: str = ""  # transformers' name for regression, or for several labels per text
     trained_positions: int = 0  # Its longest input, in this run or an earlier one. 0 if unknown
-    # In a regression's checkpoints, the head gives (score - mean) / deviation. These are the two.
+    # A regression's checkpoints give (score - mean) / deviation. This is (mean, deviation).
     target_scale: tuple[float, ...] = ()
 
     @classmethod
@@ -43,13 +46,8 @@ class ModelSpec:
         values["architecture"] = stored_architecture(fields["architecture"])
         return cls(**values)
 
-    def without_heads(self) -> "ModelSpec":
-        return ModelSpec(
-            self.architecture, "", self.seq_len, trained_positions=self.trained_positions
-        )
-
     def in_own_scale(self, params: Params) -> tuple["ModelSpec", Params]:
-        """The same model, with `target_scale` folded into its head."""
+        """Returns the same model, with `target_scale` folded into its head."""
         if not self.target_scale:
             return self, params
         head = rescaled(params["head"], *self.target_scale)
@@ -57,12 +55,20 @@ class ModelSpec:
 
     @property
     def known_positions(self) -> int:
-        """`trained_positions`. Where those are not recorded, every position is taken as trained."""
+        """If `trained_positions` was not recorded, every position counts as trained."""
         return self.trained_positions or self.architecture.max_positions
+
+    @property
+    def head_outputs(self) -> int:
+        """The outputs of a classifier, a tagger or a span head."""
+        return 2 if self.transformers_class == SPANS else len(self.labels)
+
+    def linear_head(self, size: Architecture, dtype: DTypeLike, rngs: nnx.Rngs) -> Heads:
+        return {"head": LinearHead(size, self.head_outputs, rngs)}
 
 
 def rescaled(head: Params, offset: float, factor: float) -> Params:
-    """A `LinearHead`'s weights, so that it gives `offset + factor * output`."""
+    """Changes a `LinearHead`'s weights, so that it gives `offset + factor * output`."""
     kernel, bias = (np.asarray(head["classifier"][x], np.float64) for x in ("kernel", "bias"))
     weights = {"kernel": kernel * factor, "bias": bias * factor + offset}
     return head | {"classifier": {k: v.astype(np.float32) for k, v in weights.items()}}
@@ -73,13 +79,18 @@ class SavedModel:
     name: str
     spec: ModelSpec
     tokenizer: Tokenizer
-    params: Params  # NumPy arrays. A published model may lack the pooler.
+    params: Params  # These are NumPy arrays. A published model may lack the pooler.
     history: dict[str, Any]  # How it was made: "kind", "settings", "step", "scores", or "source"
     dtype: str = "float32"  # What inference computes in
     graph: Graph | None = None  # An ONNX file, which inference then runs in the encoder's place
 
     def structure(self, make_heads: MakeHeads = no_heads) -> ModelDef:
         return ModelDef(self.spec.architecture, make_heads, jnp.dtype(self.dtype), graph=self.graph)
+
+    def matching_heads(self, model: ModelDef) -> set[str]:
+        """Returns the heads of `model` for which it has weights of the right shapes."""
+        heads = model.shapes.keys() - {"encoder"}
+        return {x for x in heads if shapes_of(self.params.get(x, {})) == shapes_of(model.shapes[x])}
 
     def computing_in(self, dtype: str) -> "SavedModel":
         if dtype not in DTYPES:
@@ -92,8 +103,12 @@ class SavedModel:
 
     @property
     def is_pretraining(self) -> bool:
-        """Whether a pretraining run of ours made it."""
         return self.history.get("kind") == PRETRAINING
+
+    @property
+    def is_imported(self) -> bool:
+        """It is true for a model that pert_jax did not train."""
+        return "settings" not in self.history
 
     @property
     def is_embedder(self) -> bool:
@@ -101,12 +116,12 @@ class SavedModel:
         return self.spec.task == EMBEDDING_TASK and bool(self.spec.options.get("pooling"))
 
     def save_tokenizer(self, folder: storage.Path) -> None:
-        """It cuts where fine-tuning or the publisher did, or where the trained positions end."""
+        """It will truncate at the length that the model was trained or published with."""
         length = self.trained_positions if self.is_pretraining else self.spec.seq_len
         self.tokenizer.save(folder, length, self.spec.architecture.type_vocab_size > 1)
 
     def manifest(self, export_format: str) -> dict[str, Any]:
-        """Our own part of an export's config."""
+        """Returns our own part of an export's config."""
         return {
             "format_version": FORMAT_VERSION,
             "format": export_format,

@@ -16,6 +16,14 @@ _SETTINGS = (
     *("data.seq_len", "stages", "model.dropout"),
     *("train.optimizer", "train.batch_size", "train.learning_rate", "rate_times_hidden", "seed"),
 )
+_LOADING = """\
+```python
+from transformers import {auto_class}, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(FOLDER)
+model = {auto_class}.from_pretrained(FOLDER)
+```
+"""
 _CUTTING_THE_MIDDLE = """\
 It was trained and scored on long texts with their middle cut out, and {loader} cuts the end. \
 For the same answers, give it a text or a pair as `model(**inputs_of(text))`:
@@ -41,64 +49,40 @@ def inputs_of_words(words):
     return tokenizer(spaced, is_split_into_words=True, return_tensors="pt")
 ```
 """
-_PREFIX_SPACE = """\
-`AutoTokenizer.from_pretrained(FOLDER, add_prefix_space=True)` adds the spaces itself, as it does \
-for roberta-base. It gives the first word one too, which training did not.
-"""
 
 
 def model_card(model: SavedModel, files: Collection[str], checks: Sequence[str]) -> str:
     """`checks` are what was measured of its ONNX files."""
-    spec, history, config = model.spec, model.history, model.spec.architecture
-    family = family_of(config)
-    is_pretrained = model.is_pretraining
-    training = "pretrained with the objective" if is_pretrained else "fine-tuned for the task"
-    purpose = f" {training} {_code(spec.task)}" if spec.task else ""
-    lines = [f"---\nlibrary_name: transformers\ntags: [{family.name}, pert-jax]\n---\n"]
-    if problem := history.get("problem"):
-        lines.append(f"**This model's run failed.** {problem}\n")
-    lines.append(
-        f"This {family.title} encoder was{purpose and purpose + ', and'} exported by pert_jax. It "
-        f"has {config.layers} layers of {config.hidden}, with {config.heads} heads. It was "
-        f"trained on up to {model.trained_positions:,} tokens, and has room for "
-        f"{config.max_positions:,}. Tokenizer: {model.tokenizer.description}.\n"
+    paragraphs = [*_summary(model), *_usage(model), *_heads(model, files), *checks]
+    paragraphs += [_origin(model), *_scores(model.history)]
+    return "\n\n".join(each.strip() for each in paragraphs) + "\n"
+
+
+def _summary(model: SavedModel) -> Iterator[str]:
+    config, family = model.spec.architecture, family_of(model.spec.architecture)
+    yield f"---\nlibrary_name: transformers\ntags: [{family.name}, pert-jax]\n---"
+    if problem := model.history.get("problem"):
+        yield f"**This model's run failed.** {problem}"
+    how = "pretrained with the objective" if model.is_pretraining else "fine-tuned for the task"
+    purpose = f"{how} {_code(model.spec.task)}, and " if model.spec.task else ""
+    yield (
+        f"This {family.title} encoder was {purpose}exported by pert_jax. It has {config.layers} "
+        f"layers of {config.hidden}, with {config.heads} heads. It was trained on up to "
+        f"{model.trained_positions:,} tokens, and has room for {config.max_positions:,}. "
+        f"Tokenizer: {model.tokenizer.description}."
     )
-    if history.get("step") == 0:
-        lines.append(
+    if model.history.get("step") == 0:
+        yield (
             "**Training did not help.** No step scored better than the model that it started "
-            "from, so these are the starting model's weights and scores.\n"
+            "from, so these are the starting model's weights and scores."
         )
-    lines += _usage(model)
-    if POINTER_FILE in files:
-        lines.append(
-            "It is a PERT: it learnt to restore shuffled word order. The pointer head is in "
-            f"{POINTER_FILE}, so that pert_jax can continue pretraining.\n"
-        )
-    if OWN_HEADS_FILE in files:
-        lines.append(f"The heads that transformers has no class for are in {OWN_HEADS_FILE}.\n")
-    if is_pretrained and "pooler" in model.params["encoder"] and "order_head" not in model.params:
-        lines.append("Pretraining did not train its pooler.\n")
-    if is_pretrained and spec.transformers_class != MASKED_LM:
-        lines.append("It cannot fill in [MASK].\n")
-    lines += [f"{check}\n" for check in checks]
-    if "source" in history:
-        commit = f" at commit {_code(history['commit'])}" if "commit" in history else ""
-        lines.append(f"Converted from {_code(history['source'])}{commit}, whose licence applies.")
-    else:
-        values = _main_settings(history["settings"], spec.task)
-        lines += ["| Setting | Value |\n|---|---|", f"| steps trained | {history['step']:,} |"]
-        lines += [f"| {k} | {_code(v)} |" for k, v in values.items() if v not in (None, "", [])]
-    return "\n".join([*lines, *_scores(history)]) + "\n"
 
 
 def _usage(model: SavedModel) -> Iterator[str]:
     kind = model.spec.transformers_class
-    auto_class = "AutoModel" + "".join(kind.partition("For")[1:])
-    yield f"```python\nfrom transformers import {auto_class}, AutoTokenizer\n"
-    yield "tokenizer = AutoTokenizer.from_pretrained(FOLDER)"
-    yield f"model = {auto_class}.from_pretrained(FOLDER)\n```\n"
+    yield _LOADING.format(auto_class="AutoModel" + "".join(kind.partition("For")[1:]))
     if model.is_embedder:
-        yield "It embeds texts: `sentence_transformers.SentenceTransformer(FOLDER)`.\n"
+        yield "It embeds texts: `sentence_transformers.SentenceTransformer(FOLDER)`."
     # The other tasks read a long text in windows, and cut nothing.
     cuts = kind == SEQUENCES or model.is_embedder
     if cuts and model.spec.options.get("truncation") == "middle":
@@ -106,32 +90,52 @@ def _usage(model: SavedModel) -> Iterator[str]:
         yield _CUTTING_THE_MIDDLE.format(loader=loader)
     if kind == TOKENS and model.tokenizer.is_byte_level:
         yield _SPLIT_WORDS
-        if (
-            model.tokenizer.is_robertas
-            and not model.tokenizer.pipeline.pre_tokenizer.add_prefix_space
-        ):
-            yield _PREFIX_SPACE
+
+
+def _heads(model: SavedModel, files: Collection[str]) -> Iterator[str]:
+    if POINTER_FILE in files:
+        yield (
+            "It is a PERT: it learnt to restore shuffled word order. The pointer head is in "
+            f"{POINTER_FILE}, so that pert_jax can continue pretraining."
+        )
+    if OWN_HEADS_FILE in files:
+        yield f"The heads that transformers has no class for are in {OWN_HEADS_FILE}."
+    if model.is_pretraining:
+        if "pooler" in model.params["encoder"] and "order_head" not in model.params:
+            yield "Pretraining did not train its pooler."
+        if model.spec.transformers_class != MASKED_LM:
+            yield "It cannot fill in [MASK]."
+
+
+def _origin(model: SavedModel) -> str:
+    history = model.history
+    if "source" in history:
+        commit = f" at commit {_code(history['commit'])}" if "commit" in history else ""
+        return f"Converted from {_code(history['source'])}{commit}, whose licence applies."
+    values = _main_settings(history["settings"], model.spec.task)
+    rows = {key: _code(value) for key, value in values.items() if value not in (None, "", [])}
+    return _table("Setting", {"steps trained": f"{history['step']:,}"} | rows)
 
 
 def _scores(history: dict[str, Any]) -> Iterator[str]:
     if left_out := history.get("left_out_of_training"):
-        yield f"\nRows left out of training, because dev or test has them too: {left_out:,}."
+        yield f"Rows left out of training, because dev or test has them too: {left_out:,}."
     if shared := history.get("shared_with_training"):
-        yield f"\n**Its scores are too high:** it trained on {shared:,} rows that dev or test has."
-    is_training = history.get("score_kind") == "training"
-    if is_training:
-        yield "\n**It was scored on its own training data.** Expect lower scores on new data."
-    for key, title in (
-        ("scores", "Training" if is_training else "Held-out"),
-        ("test_scores", "Test"),
-    ):
+        yield f"**Its scores are too high:** it trained on {shared:,} rows that dev or test has."
+    if is_training := history.get("score_kind") == "training":
+        yield "**It was scored on its own training data.** Expect lower scores on new data."
+    titles = {"scores": "Training" if is_training else "Held-out", "test_scores": "Test"}
+    for key, title in titles.items():
         if scores := history.get(key):
-            yield f"\n| {title} score | Value |\n|---|---|"
-            yield from (f"| {_code(name)} | {value:.4f} |" for name, value in scores.items())
+            yield _table(f"{title} score", {_code(k): f"{x:.4f}" for k, x in scores.items()})
+
+
+def _table(title: str, rows: dict[str, str]) -> str:
+    return f"| {title} | Value |\n|---|---|" + "".join(f"\n| {k} | {x} |" for k, x in rows.items())
 
 
 def _main_settings(settings: dict[str, Any], task: str) -> dict[str, Any]:
-    """The usual ones, and the objective's or task's own sections."""
+    """Returns the usual keys, and those of the objective's or the task's own section."""
     values = traverse_util.flatten_dict(settings, sep=".")
     sections = tuple(f"{name}." for name in (*task.split("+"), "objective", "task"))
     # One of the two gives the learning rate.
@@ -142,7 +146,7 @@ def _main_settings(settings: dict[str, Any], task: str) -> dict[str, Any]:
 
 
 def _corpora(values: dict[str, Any]) -> str:
-    """What pretraining read. A mixture takes the place of `data.source`."""
+    """Names what pretraining read. A mixture takes the place of `data.source`."""
 
     def named(source: str) -> str:
         return values["probe.data.train"] if source == PROBE_SOURCE else source

@@ -42,13 +42,13 @@ def session_of(file: storage.Path) -> Any:
 
 
 class OnnxGraph:
-    """A `Graph`, so that tasks and objectives run it just as they run the JAX encoder."""
+    """This is a `Graph`, so that tasks and objectives run it just as they run the JAX encoder."""
 
     def __init__(self, file: storage.Path, spec: ModelSpec) -> None:
         require("onnxruntime")
         self._spec, self._outputs = spec, output_names(spec)
-        widths = {SEQUENCES: len(spec.labels), TOKENS: len(spec.labels), SPANS: 2}
-        self._width = widths.get(spec.transformers_class, spec.architecture.hidden)
+        has_head = spec.transformers_class in LOGITS
+        self._width = spec.head_outputs if has_head else spec.architecture.hidden
         parts = [file.name + suffix for suffix in ("", "_data", ".data")]
         with folders.on_disk(file.parent, parts) as local:
             try:
@@ -65,7 +65,7 @@ class OnnxGraph:
             )
 
     def run(self, inputs: Inputs) -> np.ndarray:
-        """[b, n, c], or [b, 1, c] from a classifier of whole texts."""
+        """Returns [b, n, c], or [b, 1, c] from a classifier of whole texts."""
         found = self._session.run(self._outputs, dict(inputs))
         if self._spec.transformers_class == SPANS:
             return np.stack(found, -1)

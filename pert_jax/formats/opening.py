@@ -5,10 +5,11 @@ import dataclasses
 from pert_jax.errors import InputError
 from pert_jax.formats import onnx_running, orbax_format, run_folder, transformers_format
 from pert_jax.formats.model import SavedModel
-from pert_jax.formats.replacing import INCOMING
 from pert_jax.runtime import storage
 from pert_jax.runtime.run_layout import CONFIG_FILE, RESULTS_FILE, is_run
 from pert_jax.tokenization.hub import ModelFiles
+
+INCOMING = ".incoming"  # In a bucket, a new export lies here until it has replaced the old one.
 
 
 def open_model(name: str, step: int | None = None, with_mlm_head: bool = False) -> SavedModel:
@@ -18,9 +19,9 @@ def open_model(name: str, step: int | None = None, with_mlm_head: bool = False) 
     files = ModelFiles(name)
     config_file = files.find(CONFIG_FILE) or files.find("bert_config.json")
     if config_file is None:
-        if files.folder and (results := files.find(RESULTS_FILE)):
-            best = storage.read_json(results)["best_run"]  # Of a fine-tuning with several runs
-            return _with_test_scores(open_model(str(files.folder / best), step), files, step)
+        if files.folder and (results := files.find(RESULTS_FILE)):  # It holds several runs.
+            best = files.folder / storage.read_json(results)["best_run"]
+            return _with_test_scores(open_model(str(best), step), files, step)
         raise InputError(
             f"{name} has no {CONFIG_FILE}. Name a run folder, an export or a Hugging Face model."
         )
@@ -37,7 +38,7 @@ def open_model(name: str, step: int | None = None, with_mlm_head: bool = False) 
 
 
 def open_to_run(name: str, step: int | None, dtype: str) -> SavedModel:
-    """For `evaluate` and `predict`, which also take an ONNX file of an export."""
+    """Opens the MODEL of `evaluate` and `predict`, which may also be an export's ONNX file."""
     if not name.endswith(".onnx") or storage.path(name).is_dir():
         return open_model(name, step, with_mlm_head=True).computing_in(dtype)
     file = storage.path(name)
@@ -56,7 +57,7 @@ def open_to_run(name: str, step: int | None, dtype: str) -> SavedModel:
 
 
 def _with_test_scores(model: SavedModel, files: ModelFiles, step: int | None) -> SavedModel:
-    """They belong to the checkpoint that dev chose."""
+    """Test scores belong only to the checkpoint that the dev scores chose."""
     file = files.find(RESULTS_FILE) if step is None else None
     results = storage.read_json(file) if file else {}
     if "test" not in results or results["step"] != model.history["step"]:

@@ -11,7 +11,7 @@ from pert_jax.formats.model import SavedModel
 from pert_jax.reading.tfds import PREFIX as TFDS
 from pert_jax.tokenization.hub import is_from_hub
 
-WITHHELD = "withheld"  # In an export's history: the keys whose values no longer lead anywhere
+WITHHELD = "withheld"  # An export's history lists here the keys whose paths were removed.
 _MODELS = {"init_from", "teacher", "data.tokenizer", "mac.embeddings"}
 _FILES = re.compile(r"(probe\.)?data\.(source|eval|train|test)|mac\.synonyms")
 _PLUGIN_KEYS = ("objective.", "task.", "probe.task.")

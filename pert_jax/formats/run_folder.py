@@ -12,15 +12,7 @@ from pert_jax.errors import InputError, Interrupted, PertError
 from pert_jax.formats.model import ModelSpec, SavedModel
 from pert_jax.runtime import run_layout, storage
 from pert_jax.runtime.console import say
-from pert_jax.runtime.run_layout import (
-    BEST,
-    CONFIG_FILE,
-    FORMAT_VERSION,
-    LATEST,
-    PRETRAINING,
-    RESULTS_FILE,
-    saved_steps,
-)
+from pert_jax.runtime.run_layout import BEST, CONFIG_FILE, LATEST, RESULTS_FILE, saved_steps
 from pert_jax.settings import keys
 from pert_jax.settings.keys import Resume, Settings
 from pert_jax.tokenization.tokenizer import FOLDER, Tokenizer
@@ -55,7 +47,7 @@ class RunFolder:
 
     @property
     def is_pretraining(self) -> bool:
-        return self.config.get("kind") == PRETRAINING
+        return self.config.get("kind") == run_layout.PRETRAINING
 
     @property
     def spec(self) -> ModelSpec:
@@ -80,6 +72,12 @@ class RunFolder:
         """The lanes that its batches are read in, or 0 if it has not started."""
         return self.config["lanes"] if self.has_started else 0
 
+    @property
+    def results(self) -> dict[str, Any]:
+        """A fine-tuning's results.json. It is empty until the run has finished."""
+        file = self.folder / RESULTS_FILE
+        return storage.read_json(file) if file.exists() else {}
+
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.folder / FOLDER)
 
@@ -88,7 +86,7 @@ class RunFolder:
         return keys.updated(kind(), self.stored_settings)
 
     def as_begun(self, settings: Any) -> Any:
-        """What is unset is worked out only once. Afterwards, the run's own values stand."""
+        """Fills each unset value with the one that was worked out when the run began."""
         if not self.has_started or self.config["kind"] != settings.kind:
             return settings
         now, stored = keys.values(settings), keys.values(self.settings(type(settings)))
@@ -117,7 +115,7 @@ class RunFolder:
             )
 
     def check_schedule(self, settings: Any, steps: int) -> bool:
-        """Whether it has changed. It must have steps left to act on, or the records would lie."""
+        """Returns whether the schedule has changed. A run with no steps left refuses a change."""
         changes = self._changes(settings, Resume.ANNOUNCED) if self.has_started else ""
         if changes:
             if (done := self.steps[-1] if self.steps else steps) >= steps:
@@ -149,7 +147,7 @@ class RunFolder:
                 if fingerprints.get(what) != before:
                     self.refuse(_FINGERPRINTED.get(what, what))
         config = {
-            "format_version": FORMAT_VERSION,
+            "format_version": run_layout.FORMAT_VERSION,
             "format": "run",
             "kind": settings.kind,
             "recipe": settings.origin.recipe,
@@ -180,21 +178,21 @@ class RunFolder:
             raise
         except Exception as error:
             with contextlib.suppress(OSError, PertError):  # The first error is the one to report.
-                if RunFolder(self.folder)._has_nothing_after(self):
-                    self._put_back(config, corpora if isinstance(error, InputError) else None)
+                self._undo(config, corpora, is_mistake=isinstance(error, InputError))
             raise
 
-    def _has_nothing_after(self, before: "RunFolder") -> bool:
-        return self.steps[-1:] <= before.steps[-1:] and self.best_steps <= before.best_steps
-
-    def _put_back(self, config: bytes, corpora: set[storage.Path] | None) -> None:
+    def _undo(self, config: bytes, corpora: set[storage.Path], is_mistake: bool) -> None:
+        now = RunFolder(self.folder)
+        if now.steps[-1:] > self.steps[-1:] or now.best_steps > self.best_steps:
+            return
         if (self.folder / CONFIG_FILE).read_bytes() != config:
             storage.write_bytes(self.folder / CONFIG_FILE, config)
-        for made in sorted(self._corpus_folders() - corpora) if corpora is not None else ():
-            storage.remove_folder(made)
+        if is_mistake:  # After any other failure, the next attempt needs the same corpus.
+            for made in sorted(self._corpus_folders() - corpora):
+                storage.remove_folder(made)
 
     def _corpus_folders(self) -> set[storage.Path]:
-        """The corpora that the run has prepared, and their packed sequences."""
+        """Returns the corpora that the run has prepared, and their packed sequences."""
         entries = storage.visible_entries(self.folder)
         homes = {each for each in entries if each.name.startswith(CORPUS_FOLDER) and each.is_dir()}
         return homes | {x for home in homes for x in home.iterdir() if x.name.startswith("rows-")}
@@ -203,12 +201,8 @@ class RunFolder:
         found = self.checkpoint(step)
         step, params = found.step, found.trees["params"]
         rows = [row for row in read_metrics(self.folder) if row["step"] <= step]
-        scores = {
-            name.removeprefix("eval/"): value
-            for row in rows
-            for name, value in row.items()
-            if row["step"] == step and name.startswith("eval/")
-        }
+        logged = {name: x for row in rows if row["step"] == step for name, x in row.items()}
+        scores = {k.removeprefix("eval/"): x for k, x in logged.items() if k.startswith("eval/")}
         history = {"settings": self.stored_settings, "step": step, "scores": scores}
         history |= {"kind": self.config["kind"], **self._caveats(step, rows)}
         spec, reached = self.spec, [x.seq_len for x in self.schedule if x.first_step < step]
@@ -222,13 +216,12 @@ class RunFolder:
         if self.is_pretraining:
             problem = chance.finding(rows, self.stored_settings, self.planned_steps)
             return {"problem": problem} if problem else {}
-        file = self.folder / RESULTS_FILE
-        results = storage.read_json(file) if file.exists() else {}
-        names = [*_SPLIT_NOTES, *["problem"] * (results.get("step") == step)]
+        results = self.results
+        names = (*_SPLIT_NOTES, "problem") if results.get("step") == step else _SPLIT_NOTES
         return legacy.score_kind(self.config) | {x: results[x] for x in names if x in results}
 
     def checkpoint(self, step: int | None = None) -> Checkpoint:
-        """Without a `step`, the best or else the latest that is whole."""
+        """Without a `step`, it returns the best checkpoint, or else the latest undamaged one."""
         saved = [(each, LATEST) for each in self.steps]
         saved += [(each, BEST) for each in self.best_steps]
         if not saved:

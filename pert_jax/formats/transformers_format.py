@@ -1,4 +1,4 @@
-"""The folder that transformers reads and writes."""
+"""The model folder that transformers and sentence-transformers read and write."""
 
 import dataclasses
 import io
@@ -11,9 +11,8 @@ import safetensors.numpy
 
 from pert_jax import legacy
 from pert_jax.errors import InputError
-from pert_jax.formats import sentence_transformers_files
 from pert_jax.formats import transformers_names as names
-from pert_jax.formats.model import MANIFEST_KEY, ModelSpec, SavedModel
+from pert_jax.formats.model import EMBEDDING_TASK, MANIFEST_KEY, ModelSpec, SavedModel
 from pert_jax.formats.transformers_names import POINTER_FILE, WEIGHTS_FILE, Tensors
 from pert_jax.model.families import family_of
 from pert_jax.model.family import ENCODER, MASKED_LM, SEQUENCES
@@ -25,6 +24,9 @@ from pert_jax.tokenization.tokenizer_files import load_tokenizer, published_leng
 
 _HEAD_FILES = (POINTER_FILE, names.OWN_HEADS_FILE)
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16}
+_MODULES, _ENCODER_CONFIG = "modules.json", "sentence_bert_config.json"
+_PROMPTS = "config_sentence_transformers.json"
+_POOLING_KEYS = {"cls": "pooling_mode_cls_token", "mean": "pooling_mode_mean_tokens"}
 
 
 def write(model: SavedModel, folder: storage.Path) -> None:
@@ -33,7 +35,7 @@ def write(model: SavedModel, folder: storage.Path) -> None:
         storage.write_bytes(folder / name, safetensors.numpy.save(tensors, {"format": "pt"}))
     model.save_tokenizer(folder)
     if model.is_embedder:
-        sentence_transformers_files.write(model, folder)
+        _write_pooling(model, folder)
     manifest = model.manifest("hf") | {"head_files": sorted(files.keys() - {WEIGHTS_FILE})}
     tokenizer = model.tokenizer
     ids = {"pad": tokenizer.pad_id} | dict.fromkeys(("bos", "cls"), tokenizer.cls_id)
@@ -44,41 +46,31 @@ def write(model: SavedModel, folder: storage.Path) -> None:
 
 def read(files: ModelFiles, config: dict[str, Any], with_mlm_head: bool) -> SavedModel:
     spec = names.from_config(config, files.name)
-    history = {"source": files.name} | ({"commit": files.commit} if files.commit else {})
-    is_ours = False
-    if head := names.unsupported_head(config, spec):
-        history["unsupported_head"] = head
     tensors = {WEIGHTS_FILE: _read_weights(files)}
-    if MANIFEST_KEY in config:
-        manifest = storage.check_version(config[MANIFEST_KEY], FORMAT_VERSION, files.name)
-        manifest = legacy.export_manifest(manifest)
-        ours = ModelSpec.from_json(manifest["spec"])
-        listed = manifest["head_files"]
-        found = {
-            name: file for name in _HEAD_FILES if name in listed and (file := files.find(name))
-        }
-        # transformers keeps our key when it fine-tunes and saves, and then it is out of date.
-        as_written = names.from_config(names.to_config(ours), files.name)
-        is_same_head = dataclasses.replace(as_written, architecture=spec.architecture) == spec
-        if is_ours := is_same_head and len(found) == len(listed):
-            spec = dataclasses.replace(ours, architecture=spec.architecture)
-            history = manifest["history"]
-            tensors |= {name: _read_safetensors(file) for name, file in found.items()}
-    if not is_ours and (length := published_length(files)):
-        spec = dataclasses.replace(spec, seq_len=min(spec.seq_len, length))
+    if manifest := _current_manifest(files, config, spec):
+        ours, history = ModelSpec.from_json(manifest["spec"]), manifest["history"]
+        spec = dataclasses.replace(ours, architecture=spec.architecture)
+        tensors |= {name: _read_safetensors(file) for name, file in manifest["head_files"].items()}
+    else:
+        history = {"source": files.name} | ({"commit": files.commit} if files.commit else {})
+        if head := names.unsupported_head(config, spec):
+            history["unsupported_head"] = head
+        if length := published_length(files):
+            spec = dataclasses.replace(spec, seq_len=min(spec.seq_len, length))
     # Where classifiers start from a part of the masked-token head, fine-tuning needs it too.
     is_wanted = with_mlm_head or family_of(spec.architecture).head_layout.shares_transform
-    is_bare = not spec.task and spec.transformers_class == ENCODER
-    is_bare = is_bare and not sentence_transformers_files.has_modules(files)
+    is_bare = not spec.task and spec.transformers_class == ENCODER and not files.find(_MODULES)
     if is_wanted and is_bare and names.has_vocabulary_head(tensors[WEIGHTS_FILE], spec):
         spec = dataclasses.replace(spec, transformers_class=MASKED_LM)
 
     imported = names.from_files(tensors, spec, files.name)
     needs_pooler = spec.transformers_class == SEQUENCES
     if any(needs_pooler or "pooler" not in name for name in imported.absent):
-        spec = spec.without_heads()  # The head is not all there.
+        # A part of the head is missing, so only the encoder is kept.
+        positions = spec.trained_positions
+        spec = ModelSpec(spec.architecture, "", spec.seq_len, trained_positions=positions)
         imported = names.from_files({WEIGHTS_FILE: tensors[WEIGHTS_FILE]}, spec, files.name)
-    if imported.ignored or not is_ours:
+    if imported.ignored or not manifest:
         lists = [("ignored", imported.ignored), ("new", imported.absent)]
         notes = "".join(f"; {title}: {', '.join(each)}" for title, each in lists if each)
         say(f"Loaded {len(imported.loaded)} tensors from {files.name}{notes}.")
@@ -91,7 +83,23 @@ def read(files: ModelFiles, config: dict[str, Any], with_mlm_head: bool) -> Save
         )
     model = SavedModel(files.name, spec, tokenizer, imported.params, history)
     may_pool = spec.transformers_class == ENCODER and (model.is_embedder or not spec.task)
-    return sentence_transformers_files.with_pooling(model, files) if may_pool else model
+    return _with_pooling(model, files) if may_pool else model
+
+
+def _current_manifest(files: ModelFiles, config: dict[str, Any], spec: ModelSpec) -> dict[str, Any]:
+    """Returns our part of the config, with the path of each head file, if it is up to date.
+
+    transformers copies our key when it fine-tunes and saves an export, whatever the new head is.
+    """
+    if MANIFEST_KEY not in config:
+        return {}
+    manifest = storage.check_version(config[MANIFEST_KEY], FORMAT_VERSION, files.name)
+    manifest = legacy.export_manifest(manifest)
+    listed = manifest["head_files"]
+    found = {name: file for name in _HEAD_FILES if name in listed and (file := files.find(name))}
+    written = names.from_config(names.to_config(ModelSpec.from_json(manifest["spec"])), files.name)
+    is_same_head = dataclasses.replace(written, architecture=spec.architecture) == spec
+    return manifest | {"head_files": found} if is_same_head and len(found) == len(listed) else {}
 
 
 def _read_weights(files: ModelFiles) -> Tensors:
@@ -140,3 +148,63 @@ def _read_torch(file: storage.Path) -> Tensors:
             f"{file} is damaged, or holds more than tensors ({type(error).__name__}); no code in "
             "it was run. Copy it again, or use the model's safetensors."
         ) from None
+
+
+def _write_pooling(model: SavedModel, folder: storage.Path) -> None:
+    """It uses sentence-transformers' older keys, which text-embeddings-inference and vLLM read."""
+    options = model.spec.options
+    paths = {"Transformer": "", "Pooling": "1_Pooling"}
+    paths |= {"Normalize": "2_Normalize"} if options["normalize"] else {}
+    modules = [
+        {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for n, (kind, path) in enumerate(paths.items())
+    ]
+    pooling = {"word_embedding_dimension": model.spec.architecture.hidden}
+    pooling |= {key: mode == options["pooling"] for mode, key in _POOLING_KEYS.items()}
+    pooling |= {"pooling_mode_max_tokens": False, "pooling_mode_mean_sqrt_len_tokens": False}
+    prompts = {role: options[f"{role}_prefix"] for role in ("query", "document")}
+    general = {"prompts": prompts, "default_prompt_name": None, "similarity_fn_name": "cosine"}
+    encoder = {"max_seq_length": model.spec.seq_len, "do_lower_case": False}
+    storage.write_json(folder / _MODULES, modules)
+    storage.write_json(folder / _ENCODER_CONFIG, encoder)
+    storage.write_json(folder / _PROMPTS, general)
+    storage.write_json(folder / "1_Pooling/config.json", pooling)
+
+
+def _with_pooling(model: SavedModel, files: ModelFiles) -> SavedModel:
+    """Makes it an embedder, if the files say so. One that we cannot run stays a plain encoder."""
+
+    def stored(name: str) -> Any:
+        file = files.find(name)
+        return storage.read_json(file) if file else {}
+
+    paths = {each["type"].rpartition(".")[2]: each["path"] for each in stored(_MODULES)}
+    if not paths:
+        return model
+    pooling = stored(f"{paths['Pooling']}/config.json") if "Pooling" in paths else {}
+    flagged = [key for key, is_set in pooling.items() if key.startswith("pooling_mode_") and is_set]
+    named = {key: mode for mode, key in _POOLING_KEYS.items()}
+    modes = pooling.get("pooling_mode") or [named.get(key, key) for key in flagged]
+    mode = modes if isinstance(modes, str) else "+".join(modes)
+    encoder, general = stored(_ENCODER_CONFIG), stored(_PROMPTS)
+    prompts = general.get("prompts") or {}
+    others = sorted(paths.keys() - {"Transformer", "Pooling", "Normalize"})
+    problems = {
+        f"the module {', '.join(others)}": others,
+        f"the pooling {mode!r}": mode not in _POOLING_KEYS,
+        "include_prompt=False": pooling.get("include_prompt") is False,
+        "a default prompt": prompts.get(general.get("default_prompt_name")),
+        "do_lower_case=True": encoder.get("do_lower_case") and not model.tokenizer.lowercases,
+    }
+    if problem := next((name for name, is_met in problems.items() if is_met), ""):
+        return dataclasses.replace(model, history=model.history | {"unsupported_module": problem})
+    options = model.spec.options | {
+        "pooling": mode,
+        "normalize": "Normalize" in paths,
+        "query_prefix": prompts.get("query", ""),
+        "document_prefix": prompts.get("document") or prompts.get("passage", ""),
+    }
+    length = encoder.get("max_seq_length") or model.spec.seq_len
+    length = min(length, model.spec.architecture.max_positions)
+    spec = dataclasses.replace(model.spec, task=EMBEDDING_TASK, seq_len=length, options=options)
+    return dataclasses.replace(model, spec=spec)

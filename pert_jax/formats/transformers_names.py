@@ -8,16 +8,15 @@ from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from flax import nnx, traverse_util
-from jax.typing import DTypeLike
+from flax import traverse_util
 
 from pert_jax.errors import InputError
 from pert_jax.formats.model import ModelSpec
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.families import family_of, published_architecture
 from pert_jax.model.family import ENCODER, KINDS, MASKED_LM, SEQUENCES, SPANS, TOKENS, Family, Path
-from pert_jax.model.heads import LinearHead, VocabularyHead
-from pert_jax.model.model import Heads, ModelDef, Params, shapes_of
+from pert_jax.model.heads import VocabularyHead
+from pert_jax.model.model import MakeHeads, ModelDef, Params, shapes_of
 from pert_jax.objectives.perlm import PointerHead
 
 Tensors = dict[str, np.ndarray]
@@ -34,7 +33,7 @@ class Imported:
     params: Params
     loaded: list[str]
     ignored: list[str]
-    absent: list[str]  # Of the pooler and the head: training starts these anew
+    absent: list[str]  # These are of the pooler or the head. Training starts them anew.
 
 
 def to_config(spec: ModelSpec) -> dict[str, Any]:
@@ -69,7 +68,7 @@ def from_config(config: Mapping[str, Any], name: str) -> ModelSpec:
 
 
 def unsupported_head(config: Mapping[str, Any], spec: ModelSpec) -> str:
-    """What the config says that the model ends in, if `from_config` had to leave that out."""
+    """Names the head that the config has, if `from_config` had to leave it out."""
     family = family_of(spec.architecture)
     plain = {family.transformers_class(x) for x in (ENCODER, MASKED_LM, "BertForPreTraining")}
     classes = [each for each in config.get("architectures") or () if each not in plain]
@@ -101,7 +100,7 @@ def has_vocabulary_head(tensors: Tensors, spec: ModelSpec) -> bool:
 
 
 def to_files(params: Params, spec: ModelSpec) -> dict[str, Tensors]:
-    """By file: what the transformers class expects, the pretraining heads, and a user's own."""
+    """Returns three files at most: the transformers class, pretraining heads, a user's heads."""
     family, in_class = family_of(spec.architecture), {"encoder", *_class_heads(spec)}
     standard = _pretraining_heads(spec.architecture)
     weights, files = traverse_util.flatten_dict(params), collections.defaultdict[str, Tensors](dict)
@@ -119,10 +118,8 @@ def to_files(params: Params, spec: ModelSpec) -> dict[str, Tensors]:
 
 
 def from_files(files: Mapping[str, Tensors], spec: ModelSpec, source: str) -> Imported:
-    family, tensors = (
-        family_of(spec.architecture),
-        files[WEIGHTS_FILE] | files.get(POINTER_FILE, {}),
-    )
+    family = family_of(spec.architecture)
+    tensors = files[WEIGHTS_FILE] | files.get(POINTER_FILE, {})
     unused = {_plain(name, family): name for name in tensors}
     in_class = ModelDef(spec.architecture).shapes | _class_heads(spec)
     shapes = traverse_util.flatten_dict(in_class)
@@ -154,31 +151,30 @@ def from_files(files: Mapping[str, Tensors], spec: ModelSpec, source: str) -> Im
 
 
 def _class_heads(spec: ModelSpec) -> Params:
-    """The shapes of the head that the transformers class has."""
+    """Returns the shapes of the head that the transformers class has."""
     if spec.transformers_class == MASKED_LM:
         return {"vocabulary_head": _pretraining_heads(spec.architecture)["vocabulary_head"]}
     if spec.transformers_class == ENCODER:
         return {}
-    outputs = 2 if spec.transformers_class == SPANS else len(spec.labels)
-    shallow = dataclasses.replace(spec.architecture, layers=0)
-    model = ModelDef(shallow, lambda size, _, rngs: {"head": LinearHead(size, outputs, rngs)})
-    return {"head": model.shapes["head"]}
+    return _head_shapes(spec.architecture, spec.linear_head)
 
 
 @functools.cache
 def _pretraining_heads(config: Architecture) -> Params:
-    def heads(config: Architecture, dtype: DTypeLike, rngs: nnx.Rngs) -> Heads:
-        pointer, vocabulary = PointerHead(config, dtype, rngs), VocabularyHead(config, dtype, rngs)
-        return {"head": pointer, "vocabulary_head": vocabulary}
+    return _head_shapes(
+        config, lambda *args: {"head": PointerHead(*args), "vocabulary_head": VocabularyHead(*args)}
+    )
 
-    shapes = ModelDef(dataclasses.replace(config, layers=0), heads).shapes
+
+def _head_shapes(config: Architecture, make_heads: MakeHeads) -> Params:
+    shapes = ModelDef(dataclasses.replace(config, layers=0), make_heads).shapes
     return {name: each for name, each in shapes.items() if name != "encoder"}
 
 
 def _by_name(
     paths: Iterable[Path], family: Family, kind: str, in_class: Container[str]
 ) -> dict[str, list[Path]]:
-    """The weights that make up each tensor of the transformers class, in order."""
+    """Returns the weights that make up each tensor of the transformers class, in order."""
     order = {module: number for number, module in enumerate(family.fused)}
     found = collections.defaultdict(list)
     for path in sorted(paths, key=lambda path: order.get(path[-2], 0)):

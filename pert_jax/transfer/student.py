@@ -62,7 +62,7 @@ def _is_lower_part(teacher: Architecture, model: ModelSettings) -> bool:
 
 
 def _components(table_vd: np.ndarray, width: int) -> np.ndarray:
-    """[v, width], the largest last, since the neighbour initialisation takes the first columns."""
+    """Returns [v, width]. The largest come last, since `init=neighbour` overwrites the first."""
     centred_vd = table_vd - table_vd.mean(0, dtype=np.float64)
     axes_dw = np.linalg.eigh(centred_vd.T @ centred_vd).eigenvectors[:, -width:]
     axes_dw *= np.sign(axes_dw.sum(0))  # Libraries differ in an eigenvector's sign.

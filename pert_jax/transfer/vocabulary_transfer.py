@@ -1,4 +1,7 @@
-"""Moves a model to another tokenizer. Shapes: v new pieces, u old ones, k known ones, d hidden."""
+"""Moves a model to another tokenizer.
+
+Shapes: v new pieces, u old ones, k new ones that the old can spell, d hidden, w context vector.
+"""
 
 import dataclasses
 from typing import Any
@@ -7,6 +10,7 @@ import numpy as np
 import scipy
 from flax import traverse_util
 
+from pert_jax.data import store
 from pert_jax.data.mixture import Sequences
 from pert_jax.formats.model import SavedModel
 from pert_jax.model.architecture import Architecture
@@ -16,16 +20,15 @@ from pert_jax.model.model import shapes_of
 from pert_jax.runtime.console import say
 from pert_jax.tokenization.spelling import piece_bytes
 from pert_jax.tokenization.tokenizer import Tokenizer
-from pert_jax.transfer.contexts import Contexts
 
 _VOCABULARY_AXES = {
     ("encoder", "token_table", "embedding"): 0,
     ("vocabulary_head", "bias"): 0,
     ("vocabulary_head", "decoder", "kernel"): 1,
 }
-_SPREAD = 0.5  # Of the unknown pieces' embeddings, as a share of the known ones'
-_POSITIONS = ("encoder", "position_table", "embedding")
-_TYPES = ("encoder", "type_table", "embedding")
+_SPREAD = 0.5  # Unknown pieces' embeddings spread this far, as a share of the known ones' spread.
+_MOST_TOKENS, _WIDEST = 10_000_000, 128
+_SMOOTHING = 0.75  # Context counts are raised to this power, as in Levy et al. 2015.
 
 
 def transferred_architecture(config: Architecture, tokenizer: Tokenizer) -> Architecture:
@@ -37,7 +40,7 @@ def transferred_architecture(config: Architecture, tokenizer: Tokenizer) -> Arch
 def transferred(
     model: SavedModel, tokenizer: Tokenizer, corpus: Sequences | None = None
 ) -> SavedModel:
-    """Each piece starts as the mean of the old ones that spell it, or else by its `corpus` use."""
+    """A piece starts as the mean of the old ones that spell it, or from its use in `corpus`."""
     config = transferred_architecture(model.spec.architecture, tokenizer)
     spellings = _spellings(model.tokenizer, tokenizer)
     counts_v = np.array([len(each) for each in spellings])
@@ -51,28 +54,27 @@ def transferred(
         (1 / counts_v[rows], (rows, np.concatenate(spellings).astype(int))),
         (tokenizer.size, model.spec.architecture.vocab_size),
     )
-    is_unknown_v, contexts = counts_v == 0, Contexts.of_no_text(tokenizer.size)
-    if corpus and is_unknown_v.any():
-        contexts = Contexts.of(corpus, tokenizer.size, config.hidden)
+    is_known_v, contexts = counts_v > 0, (np.zeros(tokenizer.size), np.zeros((tokenizer.size, 1)))
+    if corpus and not is_known_v.all():
+        contexts = _context_vectors(corpus, tokenizer.size, config.hidden) or contexts
     weights: dict[Any, np.ndarray] = traverse_util.flatten_dict(model.params)
     for path, axis in _VOCABULARY_AXES.items():
         if path in weights:
             values = means_vu @ weights[path].swapaxes(0, axis)
-            guess = _embeddings if values.ndim == 2 else _biases
-            values[is_unknown_v] = guess(values[~is_unknown_v], ~is_unknown_v, contexts)
+            values[~is_known_v] = _guessed(values[is_known_v], is_known_v, *contexts)
             weights[path] = np.ascontiguousarray(values.swapaxes(0, axis), np.float32)
     moved = dataclasses.replace(
         model, spec=dataclasses.replace(model.spec, architecture=config), tokenizer=tokenizer
     )
     shapes = shapes_of(moved.structure().shapes)
-    for path in (_POSITIONS, _TYPES):  # The rows in use are a table's last.
-        if path in weights:
+    for table in ("position_table", "type_table"):  # The rows in use are a table's last.
+        if (path := ("encoder", table, "embedding")) in weights:
             weights[path] = weights[path].take(np.arange(-shapes[path][0], 0), 0, mode="wrap")
     return dataclasses.replace(moved, params=traverse_util.unflatten_dict(weights))
 
 
 def _spellings(old: Tokenizer, new: Tokenizer) -> list[list[int]]:
-    """The old ids of each new piece. There are none if the old tokenizer cannot spell it."""
+    """Returns the old ids of each new piece, or none if the old tokenizer cannot spell it."""
     old_ids, pieces = old.pipeline.get_vocab(), new.pieces(range(new.size))
     by_bytes: dict[bytes, int] = {}
     # WordPiece's 中 and ##中 are the same bytes, and only the first is ever trained.
@@ -93,19 +95,40 @@ def _spellings(old: Tokenizer, new: Tokenizer) -> list[list[int]]:
     return list(map(spelling, pieces))
 
 
-def _embeddings(known_kd: np.ndarray, is_known_v: np.ndarray, contexts: Contexts) -> np.ndarray:
-    """The other pieces' context vectors, under the rotation that best fits the known pieces'."""
-    centred_kd = known_kd - known_kd.mean(0)
-    weighted_kw = (contexts.vectors_vw * np.log1p(contexts.counts_v)[:, None])[is_known_v]
+def _context_vectors(
+    corpus: Sequences, pieces: int, hidden: int
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """Returns [v] counts, and [v, w] unit vectors: the SVD of neighbours' positive PMI."""
+    rows = next(corpus.batches(0, min(len(corpus), _MOST_TOKENS // corpus.seq_len)))
+    ids, is_text = rows & store.ID_MASK, rows & store.TEXT > 0
+    is_pair = is_text[:, :-1] & is_text[:, 1:]
+    places = ids[:, :-1][is_pair], ids[:, 1:][is_pair]
+    pairs = scipy.sparse.csr_array((np.ones(is_pair.sum()), places), (pieces, pieces))
+    pmi = scipy.sparse.hstack([pairs, pairs.T]).tocoo()
+    own_v, others = pmi.sum(1), pmi.sum(0) ** _SMOOTHING
+    pmi.data = np.log(pmi.data * others.sum() / own_v[pmi.row] / others[pmi.col]).clip(0)
+    if not pmi.data.any():
+        return None
+    width = min(hidden, _WIDEST, pieces - 1)
+    axes_vw, sizes_w, _ = scipy.sparse.linalg.svds(pmi.tocsr(), width, random_state=0)
+    vectors_vw, is_seen_v = axes_vw * np.sqrt(sizes_w), own_v > 0
+    vectors_vw = (vectors_vw - vectors_vw[is_seen_v].mean(0)) * is_seen_v[:, None]
+    vectors_vw /= np.linalg.norm(vectors_vw, axis=1, keepdims=True) + 1e-9
+    return np.bincount(ids[is_text], minlength=pieces), vectors_vw
+
+
+def _guessed(
+    known: np.ndarray, is_known_v: np.ndarray, counts_v: np.ndarray, vectors_vw: np.ndarray
+) -> np.ndarray:
+    """Returns the unknown pieces' biases or embeddings, given the [k] or [k, d] `known` ones."""
+    logs_v = np.log1p(counts_v)
+    if known.ndim == 1:  # A bias is a log frequency, on the known pieces' scale.
+        return logs_v[~is_known_v] + np.mean(known - logs_v[is_known_v])
+    # Orthogonal Procrustes rotates the context vectors onto the known pieces' embeddings.
+    centred_kd, weighted_kw = known - known.mean(0), (vectors_vw * logs_v[:, None])[is_known_v]
     left, _, right = np.linalg.svd(weighted_kw.T @ centred_kd, full_matrices=False)
     size = _SPREAD * np.linalg.norm(centred_kd, axis=1).mean()
-    offsets = contexts.vectors_vw[~is_known_v] @ left @ right * size
-    # Equal rows would leave the model unable to tell those with no context apart.
+    offsets = vectors_vw[~is_known_v] @ left @ right * size
+    # Pieces with no context get noise, because the model could not tell equal rows apart.
     noise = np.random.default_rng(0).standard_normal(offsets.shape) * INITIAL_SCALE
-    return known_kd.mean(0) + np.where(offsets.any(1, keepdims=True), offsets, noise)
-
-
-def _biases(known_k: np.ndarray, is_known_v: np.ndarray, contexts: Contexts) -> np.ndarray:
-    """The other pieces' log frequencies, on the known pieces' scale."""
-    logs_v = np.log1p(contexts.counts_v)
-    return logs_v[~is_known_v] + np.mean(known_k - logs_v[is_known_v])
+    return known.mean(0) + np.where(offsets.any(1, keepdims=True), offsets, noise)

@@ -15,7 +15,7 @@ from toy_runs import ROOT, metrics, run, weights
 
 import pert_jax
 from pert_jax.errors import InputError, PertError
-from pert_jax.formats import exporting
+from pert_jax.formats import transformers_format
 
 PAIRS = [("The old cat sees my house.", "我喜欢吃苹果。"), ("今天用iPhone13拍照", "A dog.")]
 
@@ -119,11 +119,13 @@ def test_export_overwrites_only_when_asked_and_only_its_own(toy, tmp_path):
 
 
 def test_a_failed_export_leaves_nothing(copy, tmp_path, monkeypatch):
+    write = transformers_format.write
+
     def write_wrongly(model, folder):
         model.params["encoder"]["pooler"]["bias"] = np.ones(32, np.float32)
-        exporting.transformers_format.write(model, folder)
+        write(model, folder)
 
-    monkeypatch.setitem(exporting._WRITERS, "hf", write_wrongly)
+    monkeypatch.setattr(transformers_format, "write", write_wrongly)
     with pytest.raises(PertError, match="weights did not read back"):
         run("export", copy, tmp_path / "out")
     tensors = tensors_in(copy) | {"pooler.dense.bias": np.full(32, np.nan, np.float32)}

@@ -88,7 +88,6 @@ def test_its_code_cuts_the_middle_as_training_did(export, tmp_path, family):
 @pytest.mark.parametrize("family", ["roberta", "modernbert"])
 def test_its_code_gives_split_words_the_ids_of_running_text(export, tmp_path, family):
     card = export(family, "ForTokenClassification")
-    assert ("add_prefix_space=True" in card) == (family == "roberta")
     names, ours = code_of(card, tmp_path / "out"), pert_jax.load(tmp_path / "out").tokenizer
     for line in (INPUTS / "models/ner_byte_level.jsonl").read_text(encoding="utf-8").splitlines():
         words = json.loads(line)["text"].split()
