@@ -94,7 +94,7 @@ def run_config(
     overrides: Mapping[str, Any],
     hooks: list[Any],
 ) -> dict[str, Any]:
-    """The work of `pert_jax.run`."""
+    """Does the work of `pert_jax.run`."""
     callbacks = [hook for hook in hooks if not isinstance(hook, Evaluator)]
     if not isinstance(overrides, Mapping) or not all(map(callable, callbacks)):
         raise InputError(
@@ -177,22 +177,19 @@ class LoadedModel:
 
     def embed(self, texts: Iterable[str], role: str = "", width: int = 0) -> np.ndarray:
         """[texts, width] float32. A `role` of "query" or "document" adds the model's prefix."""
-        predictor = self._embedder(role, width)
-        examples = examples_from_inputs(predictor.task, texts)
-        vectors = np.zeros((len(examples), width or self._saved.spec.architecture.hidden), "f4")
-        for number, prediction in enumerate(predictor.stream(examples)):
-            vectors[number] = prediction["embedding"]
-        predictor.say_truncated("data.truncation")
-        return vectors
-
-    def _embedder(self, role: str, width: int) -> predicting.Predictor:
         if not self._saved.is_embedder:
             Embed().check_start(self._saved)
             raise InputError(
                 f"{self._saved.name} is not an embedding model. Fine-tune it with --config=embed."
             )
         # One copy of the weights serves every role and width.
-        return self._predictor(None).with_options({"role": role, "width": width})
+        predictor = self._predictor(None).with_options({"role": role, "width": width})
+        examples = examples_from_inputs(predictor.task, texts)
+        vectors = np.zeros((len(examples), width or self._saved.spec.architecture.hidden), "f4")
+        for number, prediction in enumerate(predictor.stream(examples)):
+            vectors[number] = prediction["embedding"]
+        predictor.say_truncated("data.truncation")
+        return vectors
 
     @functools.cached_property
     def _encoder(self) -> Runner:

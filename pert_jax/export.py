@@ -14,17 +14,9 @@ def main(argv: Sequence[str]) -> None:
     parser = command.Parser("export", __doc__)
     parser.add_argument("model", metavar="MODEL", help="a run, an export, or a Hugging Face model")
     parser.add_argument("out", metavar="OUT", help="the folder to write")
-    parser.add_argument(
-        "--step",
-        type=int,
-        help="of a run (default: its latest, or a fine-tuning's best)",
-    )
-    parser.add_argument(
-        "--format",
-        choices=("hf", "onnx", "orbax"),
-        default="hf",
-        help="hf, for transformers, is the default; onnx adds onnx/model.onnx to that",
-    )
+    parser.add_argument("--step", type=int, help="of a run (default: latest or best)")
+    formats = "hf (the default) is for transformers, and onnx adds onnx/model.onnx to that"
+    parser.add_argument("--format", choices=("hf", "onnx", "orbax"), default="hf", help=formats)
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier export in OUT")
     parser.add_argument("--int8", action="store_true", help="add onnx/model_quantized.onnx too")
     arguments = parser.parse_args(argv)

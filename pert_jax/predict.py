@@ -8,12 +8,13 @@ If the inputs have labels, the scores follow on stderr. An option that is left o
 """
 
 import argparse
+import codecs
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 from pert_jax.errors import InputError
-from pert_jax.runtime import command, folders, storage
+from pert_jax.runtime import command, storage
 from pert_jax.runtime.console import say
 from pert_jax.runtime.spool import Spool
 from pert_jax.settings.common import DTYPES
@@ -37,16 +38,11 @@ def main(argv: Sequence[str]) -> None:
         "model", metavar="MODEL", help="a run, an export or its ONNX file, or a Hugging Face model"
     )
     parser.add_argument(
-        "file",
-        metavar="FILE",
-        nargs="?",
-        help="text, one input a line, or a task file (default: stdin)",
+        "file", metavar="FILE", nargs="?", help="a task file, or one input a line (default: stdin)"
     )
     parser.add_argument("--dtype", choices=DTYPES, default="float32", help="what it computes in")
     parser.add_argument("--config", help="brings the code of a task of your own")
-    parser.add_argument(
-        "--out", help="a new .jsonl file in place of stdout, or .npy for embeddings"
-    )
+    parser.add_argument("--out", help="a new .jsonl file, or .npy for embeddings (default: stdout)")
     options = {name: (key, value) for name, key, value in declared_keys(TaskOptions())}
     for name, (key, value) in options.items():
         parser.add_argument(f"--{name}", type=_PARSERS[type(value)], help=key.help.replace("`", ""))
@@ -57,9 +53,7 @@ def main(argv: Sequence[str]) -> None:
     out = storage.path(arguments.out) if arguments.out else None
     if out and (storage.is_remote(out) or out.exists() or not out.parent.is_dir()):
         raise InputError(f"--out must be a new file in a local folder, and {out} is not.")
-    given = {
-        name: value for name in options if (value := getattr(arguments, name)) not in (None, "")
-    }
+    given = {k: x for k, x in vars(arguments).items() if k in options and x not in (None, "")}
     check(updated(TaskOptions(), given), "data.")
     say(f"Opening {arguments.model}.")
 
@@ -75,18 +69,13 @@ def main(argv: Sequence[str]) -> None:
     if out is None:
         predictions = Spool(as_lines(lines, sys.stdout))
         sys.stdout.flush()
-    else:  # The file appears only when it is whole.
-        is_array = out.suffix == ".npy"
-        with folders.scratch(out.parent) as scratch:
-            with open(
-                scratch / out.name,
-                "wb" if is_array else "w",
-                encoding=None if is_array else "utf-8",
-            ) as file:
-                predictions = Spool(
-                    as_array(lines, file, len(examples)) if is_array else as_lines(lines, file)
-                )
-            (scratch / out.name).rename(out)
+    else:
+        with storage.writing(out) as file:  # The file appears only when it is whole.
+            if out.suffix == ".npy":
+                predictions = Spool(as_array(lines, file, len(examples)))
+            else:
+                text: Any = codecs.getwriter("utf-8")(file)
+                predictions = Spool(as_lines(lines, text))
         say(f"Wrote {len(examples):,} rows to {out}.")
     predictor.say_truncated("--truncation")
     try:

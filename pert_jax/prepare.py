@@ -18,11 +18,7 @@ def main(argv: Sequence[str]) -> None:
     parser = command.Parser("prepare", __doc__, reference.help_text(PretrainSettings))
     parser.add_config("tiny, mini, base, large")
     parser.add_argument("--out", required=True, help="the folder to prepare into")
-    parser.add_argument(
-        "--beam",
-        metavar="OPTIONS",
-        help="run on Apache Beam, with these pipeline options in quotes",
-    )
+    parser.add_argument("--beam", metavar="OPTIONS", help="run on Apache Beam, with these options")
     arguments, overrides = parser.parse_with_overrides(argv)
     settings = loading.load(PretrainSettings, arguments.config, overrides)
     say(f"Preparing the corpus in {arguments.out}.")
@@ -32,11 +28,8 @@ def main(argv: Sequence[str]) -> None:
     from pert_jax.tools.preparing import prepare_ahead
 
     cluster = None if arguments.beam is None else BeamCluster(shlex.split(arguments.beam))
-    if (
-        cluster
-        and not cluster.is_local
-        and not all(map(storage.is_remote, (arguments.out, settings.data.source)))
-    ):
+    is_in_bucket = storage.is_remote(arguments.out) and storage.is_remote(settings.data.source)
+    if cluster and not cluster.is_local and not is_in_bucket:
         say("The cluster's workers must see the corpus and --out at these same paths.")
     print(prepare_ahead(settings, storage.path(arguments.out), Workers(cluster=cluster)).summary())
 

@@ -23,7 +23,7 @@ def main(argv: Sequence[str]) -> None:
     plugins = loading.plugins_in(*arguments.config)
     say(f"Reading {', '.join(arguments.folders)}.")
 
-    from pert_jax.tools.report.page import write_report
+    from pert_jax.tools.report import write_report
 
     folders, out = list(map(storage.path, arguments.folders)), storage.path(arguments.out)
     write_report(folders, out, plugins)

@@ -38,9 +38,8 @@ def main(argv: Sequence[str]) -> None:
     from pert_jax.tools import showing
 
     if run:
-        settings = override(
-            showing.run_settings(run, loading.plugins_in(arguments.config)), overrides
-        )
+        stored = showing.run_settings(run, loading.plugins_in(arguments.config))
+        settings = override(stored, overrides)
     tokenizer, examples = showing.training_examples(settings, run, arguments.count)
     if arguments.json:
         for example in examples:

@@ -41,17 +41,22 @@ class Example:
             return (self.input_ids == self.original_ids)[self.positions]
         return self.positions == self.targets
 
+    @property
+    def is_right(self) -> np.ndarray:
+        if self.predictions is None:
+            return self.predicted_ids == self.original_ids[self.positions]
+        return self.predictions == self.targets
+
     def as_json(self) -> dict[str, Any]:
         return {name: value.tolist() for name, value in vars(self).items() if value is not None}
 
 
 def unpack(batch: Mapping[str, np.ndarray], answers: Mapping[str, np.ndarray]) -> Iterator[Example]:
-    """`answers` may hold a model's [batch, slots] choices, under "position", "token" and
-    "masked_token".
+    """Yields a batch's examples. In a batch without `positions`, every token is a slot.
 
-    In a batch without `positions`, every token is a slot.
+    `answers` may hold a model's [batch, slots] choices: "position", "token" and "masked_token".
     """
-    pointers, tokens = answers.get("position"), answers.get("token")
+    pointers, tokens, filled = map(answers.get, ("position", "token", "masked_token"))
     if pointers is not None:
         tokens = np.take_along_axis(batch["input_ids"], pointers, axis=1)
     positions = batch.get("positions", np.indices(batch["input_ids"].shape)[1])
@@ -62,7 +67,12 @@ def unpack(batch: Mapping[str, np.ndarray], answers: Mapping[str, np.ndarray]) -
             is_ours = (segments == segment) & batch["is_selected"][at]
             slots = is_target[at] & is_ours[positions[at]]
             words = np.cumsum(batch["starts_word"][at, columns]) - 1
-            masked = _masked(batch, answers, at, columns) if "masked_positions" in batch else ()
+            masked = guesses = None
+            if "masked_positions" in batch:
+                places = batch["masked_positions"][at]
+                is_masked = batch["masked_is_target"][at] & np.isin(places, columns)
+                masked = places[is_masked] - columns[0]
+                guesses = None if filled is None else filled[at, is_masked]
             yield Example(
                 batch["original_ids"][at, columns],
                 batch["input_ids"][at, columns],
@@ -71,24 +81,17 @@ def unpack(batch: Mapping[str, np.ndarray], answers: Mapping[str, np.ndarray]) -
                 batch["targets"][at, slots] - columns[0] if "targets" in batch else None,
                 None if pointers is None else pointers[at, slots] - columns[0],
                 None if tokens is None else tokens[at, slots],
-                *masked,
+                masked,
+                guesses,
             )
 
 
-def _masked(
-    batch: Mapping[str, np.ndarray], answers: Mapping[str, np.ndarray], at: int, columns: np.ndarray
-) -> tuple[np.ndarray, np.ndarray | None]:
-    positions, guesses = batch["masked_positions"][at], answers.get("masked_token")
-    slots = batch["masked_is_target"][at] & np.isin(positions, columns)
-    return positions[slots] - columns[0], None if guesses is None else guesses[at, slots]
-
-
 def render(examples: Sequence[Example], tokenizer: Tokenizer, stream: TextIO) -> str:
-    """Each example as shuffled, as restored if a model answered, and as it was."""
+    """Shows each example as corrupted, as restored if a model answered, and as it was."""
     in_colour = stream.isatty() and not os.environ.get("NO_COLOR")
 
     def paint(text: str, kind: str | None, space: str = " ") -> str:
-        if kind is None or not space + text:  # The second is the rest of a character.
+        if kind is None or not space + text:  # An empty piece continues a character.
             return text
         colour, marks, _ = _STYLES[kind]
         text = text or "▁"  # A piece that is a space alone would be invisible.

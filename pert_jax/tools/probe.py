@@ -4,14 +4,12 @@ import contextlib
 import dataclasses
 import json
 from collections.abc import Iterator
-from typing import Any
 
 from pert_jax.data.preparation import TASK_TEXTS
 from pert_jax.errors import Diverged, InputError, Interrupted
 from pert_jax.finetuning import analysis, seed_noise
 from pert_jax.finetuning.classify.files import Text
 from pert_jax.finetuning.splits import Splits
-from pert_jax.finetuning.task import Task
 from pert_jax.finetuning.tasks import task_of
 from pert_jax.finetuning.tuning import Featurised, Tuning
 from pert_jax.model.architecture import Architecture
@@ -19,7 +17,6 @@ from pert_jax.model.initialisation import inherited_params, initial_params
 from pert_jax.model.model import Params
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import say
-from pert_jax.settings.finetuning import TaskFiles
 from pert_jax.settings.pretraining import (
     PROBE_SOURCE,
     CorpusSettings,
@@ -37,22 +34,17 @@ _HINT = "The probe's keys are --config.probe.data.KEY and --config.probe.train.K
 
 
 @contextlib.contextmanager
-def _with_hint() -> Iterator[None]:
+def with_hint(hint: str) -> Iterator[None]:
+    """A task's messages name `finetune`'s keys, so `hint` says what they are called here."""
     try:
         yield
     except InputError as error:
-        raise InputError(f"{error} {_HINT}") from None
-
-
-@_with_hint()
-def read_splits(chosen: Any, files: TaskFiles) -> tuple[Task, Splits]:
-    task = task_of(chosen)
-    return task, Splits.read(task, files)
+        raise InputError(f"{error} {hint}") from None
 
 
 @dataclasses.dataclass(frozen=True)
 class TaskProbe:
-    """What `pretrain` takes as its `probe`."""
+    """`pretrain` takes this as its `probe`."""
 
     settings: PretrainSettings
 
@@ -80,8 +72,10 @@ class TaskProbe:
         return hook, hook.settings
 
 
+@with_hint(_HINT)
 def _write_texts(probe: ProbeSettings, file: storage.Path) -> None:
-    task, splits = read_splits(probe.task, dataclasses.replace(probe.data, max_train_examples=0))
+    task = task_of(probe.task)
+    splits = Splits.read(task, dataclasses.replace(probe.data, max_train_examples=0))
     texts = [task.text_of(each) for each in splits.train]
     texts += [each.pair for each in splits.train if isinstance(each, Text) and each.pair]
     content = "".join(json.dumps({"text": text}) + "\n" for text in dict.fromkeys(texts))
@@ -104,12 +98,13 @@ class ProbeEvaluation(Evaluation):
     ) -> None:
         asked, seed = outer.probe, outer.seed
         super().__init__("probe", asked.every or outer.train.eval_every, self._fine_tune)
-        task, splits = read_splits(asked.task, asked.data)
         trained_positions = max(outer.data.seq_len, start.trained_positions)
-        seq_len = asked.data.seq_len or min(trained_positions, task.longest_window)
-        files = dataclasses.replace(asked.data, seq_len=seq_len)
-        with _with_hint():
+        with with_hint(_HINT):
+            task = task_of(asked.task)
+            splits = Splits.read(task, asked.data)
+            seq_len = asked.data.seq_len or min(trained_positions, task.longest_window)
             config.check_length(seq_len)
+            files = dataclasses.replace(asked.data, seq_len=seq_len)
             self._data = data = Featurised(task, splits, files, tokenizer, config, prefix="probe.")
             train = data.completed(asked.train, start.is_published)
             self.settings = dataclasses.replace(asked, data=files, train=train)
@@ -148,7 +143,7 @@ class ProbeEvaluation(Evaluation):
         )
 
     def _fine_tune(self, run: Run) -> Scores:
-        """The first seed's scores. Before and after the run, every seed's main score too."""
+        """Returns the first seed's scores, and at the start and the end every seed's main score."""
         is_compared = self.at_start and (run.step == 0 or run.is_finished)
         try:
             by_seed = self._by_seed(run, len(self._tunings) if is_compared else 1)

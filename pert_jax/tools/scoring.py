@@ -15,7 +15,6 @@ from pert_jax.formats.model import SavedModel
 from pert_jax.formats.privacy import WITHHELD
 from pert_jax.model.dropout import NO_DROPOUT
 from pert_jax.model.family import ENCODER, MASKED_LM
-from pert_jax.model.model import shapes_of
 from pert_jax.objectives.built_in import objective_of
 from pert_jax.objectives.mac import Mac
 from pert_jax.pretraining.batches import corruption, step_inputs
@@ -32,7 +31,7 @@ from pert_jax.training.inference import Runner
 
 _MOST_SEQUENCES = 10_000
 _TOKENS_PER_BATCH = 2048  # On each device
-_UNSUPPORTED = {"unsupported_head", "unsupported_module"}  # `Predictor` says which.
+_UNSUPPORTED = {"unsupported_head", "unsupported_module"}  # `Predictor` explains these.
 _AS_PUBLISHED = {"objective": "mlm", "mlm": {"selection": "token"}, "train": {"steps": 1}}
 
 
@@ -40,27 +39,23 @@ def scores_on(
     model: SavedModel, source: str, overrides: Overrides, plugins: Sequence[Any]
 ) -> dict[str, float]:
     if (kind := model.spec.transformers_class) == MASKED_LM or model.is_pretraining:
-        stored = model.history["settings"] if model.is_pretraining else _AS_PUBLISHED
-        settings = keys.updated(PretrainSettings(), stored)
-        # The format and the encoding were those of the training files.
-        length = model.spec.seq_len if "settings" in model.history else min(model.spec.seq_len, 512)
-        data = {"seq_len": length, "encoding": "", "format": ""}
-        settings = keys.updated(
-            settings, {"data": data, "stages": "", "eval_rows": _MOST_SEQUENCES}
-        )
-        objective = keys.with_code(settings.objective, plugins)
-        settings = dataclasses.replace(settings, objective=objective)
-        settings = override(_without_withheld(settings, model, overrides), overrides)
-        return _objective_scores(model, source, settings)
+        return _objective_scores(model, source, _pretraining_settings(model, overrides, plugins))
     if kind == ENCODER and not model.spec.task and not model.history.keys() & _UNSUPPORTED:
         raise InputError(f"{model.name} has no head, so it has no scores. Train or fine-tune it.")
     return _task_scores(model, source, overrides, plugins)
 
 
-def _without_withheld(
-    settings: PretrainSettings, model: SavedModel, overrides: Overrides
+def _pretraining_settings(
+    model: SavedModel, overrides: Overrides, plugins: Sequence[Any]
 ) -> PretrainSettings:
-    """An export keeps only the last part of a path, which must not be opened as if it were one."""
+    stored = model.history["settings"] if model.is_pretraining else _AS_PUBLISHED
+    length = min(model.spec.seq_len, 512) if model.is_imported else model.spec.seq_len
+    data = {"seq_len": length, "encoding": "", "format": ""}  # They described the training files.
+    settings = keys.updated(PretrainSettings(), stored)
+    settings = keys.updated(settings, {"data": data, "stages": "", "eval_rows": _MOST_SEQUENCES})
+    settings = dataclasses.replace(settings, objective=keys.with_code(settings.objective, plugins))
+
+    # An export keeps only the last part of a path, which must not be opened as if it were one.
     withheld, given = set(model.history.get(WITHHELD, ())), overrides.keys()
     if "teacher" in withheld - given:
         raise InputError(
@@ -69,13 +64,13 @@ def _without_withheld(
         )
     mac = settings.mac
     source = "mac.synonyms" if mac.synonyms else "mac.embeddings" if mac.embeddings else "init_from"
-    if settings.objective != Mac.name or source not in withheld:
-        return settings
-    if given & {"mac.synonyms", "mac.embeddings"}:
-        return dataclasses.replace(settings, mac=MacSettings())
-    flag = "synonyms=FILE" if mac.synonyms else "embeddings=MODEL"
-    say(f"Similar words come from the model itself. For its run's, add --config.mac.{flag}.")
-    return dataclasses.replace(settings, mac=MacSettings(embeddings=model.name))
+    if settings.objective == Mac.name and source in withheld:
+        is_given = given & {"mac.synonyms", "mac.embeddings"}
+        if not is_given:
+            flag = "--config.mac." + ("synonyms=FILE" if mac.synonyms else "embeddings=MODEL")
+            say(f"Similar words come from the model itself. For its run's, add {flag}.")
+        mac = MacSettings() if is_given else MacSettings(embeddings=model.name)
+    return override(dataclasses.replace(settings, mac=mac), overrides)
 
 
 def _objective_scores(
@@ -84,25 +79,18 @@ def _objective_scores(
     objective, seq_len = objective_of(settings), settings.data.seq_len
     model.spec.architecture.check_length(seq_len)
     structure = model.structure(objective.heads)
-    heads = {name: each for name, each in structure.shapes.items() if name != "encoder"}
-    if any(shapes_of(model.params.get(name, {})) != shapes_of(heads[name]) for name in heads):
+    if structure.shapes.keys() - {"encoder"} - model.matching_heads(structure):
         raise InputError(f"{model.name} lacks a head of {objective.name}. Leave that override out.")
     params = {name: model.params[name] for name in structure.shapes}
     with tempfile.TemporaryDirectory() as scratch:
         home = storage.path(scratch) / "corpus"
         sequences = open_held_out(settings.data, source, model.tokenizer, home)
         loss = objective.with_token_entropy(token_entropy(sequences)).loss
-        runner = Runner(
-            structure,
-            params,
-            lambda bound, batch: loss(bound, batch, NO_DROPOUT),
-            objective.teacher_weights,
-        )
+        teacher = objective.teacher_weights
+        runner = Runner(structure, params, lambda bound, x: loss(bound, x, NO_DROPOUT), teacher)
         size = runner.mesh.size * max(_TOKENS_PER_BATCH // seq_len, 1)
-        count, corrupt = (
-            min(settings.eval_rows, len(sequences)),
-            corruption(objective, model.tokenizer),
-        )
+        count = min(settings.eval_rows, len(sequences))
+        corrupt = corruption(objective, model.tokenizer)
         say(f"Scoring {count:,} of {len(sequences):,} sequences of {seq_len} tokens.")
         batches = pipeline.evaluation_batches(sequences, corrupt, count, size, slice(0, size))
     counted = with_progress(batches, "evaluate", "batches", len(batches))

@@ -42,7 +42,7 @@ def run_settings(folder: storage.Path, plugins: Iterable[Any]) -> PretrainSettin
 def training_examples(
     settings: PretrainSettings, folder: storage.Path | None, count: int
 ) -> tuple[Tokenizer, list[Example]]:
-    """The first that training gets. With a run `folder`, they carry its model's answers."""
+    """Returns the first examples of training. With a run `folder`, its model answers them."""
     objective, full_size = objective_of(settings), settings.train.batch_size
     with _opened(settings, objective, folder) as (corpus, runner):
         stage, tokenizer = pretrain.stages_of(settings, objective, corpus)[0], corpus.tokenizer()
@@ -83,7 +83,7 @@ def _answered(
 def _opened(
     settings: PretrainSettings, objective: Objective, folder: storage.Path | None
 ) -> Iterator[tuple[PackedCorpus, Runner | None]]:
-    """Nothing is written in `folder`."""
+    """Yields the corpus, and the model if there is a run. Nothing is written in `folder`."""
     data, runner = settings.data, None
     if not data.sources:
         say("No corpus is named, so these come from the built-in one.")

@@ -31,15 +31,10 @@ def trial(settings: PretrainSettings, callbacks: Sequence[Callback] = ()) -> Sco
         batch_size = min(batch_size, max(_CPU_TOKENS // settings.data.seq_len, 1) * mesh.size)
     curriculum = pretrain.curriculum(settings, objective)
     schedule = curriculum.schedule(full.steps or stages.UNKNOWN_STEPS)
-    brief = [
-        stages.Stage(
-            stage.seq_len,
-            stage.batch_size // full.batch_size * batch_size,
-            number * steps,
-            (number + 1) * steps,
-        )
-        for number, stage in enumerate(schedule)
-    ]
+    brief = []
+    for number, stage in enumerate(schedule):
+        size = stage.batch_size // full.batch_size * batch_size
+        brief.append(stages.Stage(stage.seq_len, size, number * steps, (number + 1) * steps))
     say(
         f"TRIAL RUN: no corpus is named, so this trains the real model for {brief[-1].last_step} "
         "steps on the built-in corpus, and saves nothing."

@@ -10,7 +10,7 @@ from toy_runs import metrics, run
 
 from pert_jax.errors import InputError
 from pert_jax.pretraining.examples import Example
-from pert_jax.tools.report import pointers
+from pert_jax.tools import report
 
 
 class Page(html.parser.HTMLParser):
@@ -54,6 +54,6 @@ def test_a_report_needs_runs_and_replaces_only_a_report(toy, tmp_path):
 def test_accuracy_is_binned_over_moved_tokens():
     ids, positions, targets = np.arange(20), np.array([1, 2, 5, 9, 12]), np.array([2, 1, 9, 5, 12])
     example = Example(ids, ids, ids, positions, targets, np.array([2, 1, 9, 0, 0]), positions)
-    assert pointers.accuracy_by_distance([example]) == {0: 1, 2: 0.5}
-    assert pointers.accuracy_by_length([example]) == {5: 0.75}
-    assert [pointers.bin_name(power) for power in (0, 1, 2, 5)] == ["1", "2", "3–4", "17–32"]
+    assert report.accuracy_by("distance moved", [example]) == {0: 1, 2: 0.5}
+    assert report.accuracy_by("example length", [example]) == {5: 0.75}
+    assert [report.bin_name(power) for power in (0, 1, 2, 5)] == ["1", "2", "3–4", "17–32"]

@@ -5,12 +5,12 @@ import json
 import pytest
 from toy_runs import Process, flags, metrics, run
 
-# It reads the compiled text on its own, and shares nothing with pert_jax/training/traffic.py.
+# It reads the compiled text on its own, and shares nothing with `bytes_sent`.
 COMPILED = r"""
 import json, math, re
 from small_models import *
-from pert_jax.training import mesh, traffic
-from pert_jax.training.hardware import Slice
+from pert_jax.tools.plan.tpu_compiler import bytes_sent
+from pert_jax.training import mesh
 
 def collectives(text):
     found = []
@@ -23,7 +23,6 @@ def inside_loops(text):
     bodies = dict(re.findall(r"^%?([\w.-]+) \(.*\{\n((?:  .*\n)*)\}", text, re.MULTILINE))
     return [bodies[name] for name in re.findall(r"body=%?([\w.-]+)", text)]
 
-chips = Slice.named("v6e-8")
 mesh._SMALLEST_SHARDED = 512  # So that FSDP shards these small layers, as it does a real model's
 used = random_params()
 del used["encoder"]["pooler"]
@@ -37,7 +36,7 @@ for fsdp in (False, True):
         results[f"{fsdp} {made.accumulation_steps(32, 32)}"] = {
             "bytes": sum(size for _, size in collectives(text)),
             "looped": [len(collectives(body)) for body in inside_loops(text)],
-            "planned": [traffic.seconds(x, chips)[0] for x in (text, lowered.as_text("hlo"))],
+            "planned": [bytes_sent(x, 8) for x in (text, lowered.as_text("hlo"))],
         }
 print(json.dumps(results))
 """

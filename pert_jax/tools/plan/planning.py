@@ -2,45 +2,39 @@
 
 import dataclasses
 import functools
+import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from pert_jax import pretrain
 from pert_jax.data import stages, store
 from pert_jax.data.stages import Stage
 from pert_jax.errors import InputError
+from pert_jax.model.dropout import NO_DROPOUT
+from pert_jax.model.model import Batch, ModelDef
 from pert_jax.objectives.built_in import objective_of
 from pert_jax.pretraining import batches, defaults
 from pert_jax.reading import tfds
 from pert_jax.reading.documents import Corpus
 from pert_jax.runtime import storage
-from pert_jax.runtime.console import duration, say
+from pert_jax.runtime.console import say
 from pert_jax.settings.common import TrainSettings
 from pert_jax.settings.pretraining import PROBE_SOURCE, PretrainSettings
-from pert_jax.tools.plan import step_estimate, tpu_compiler, traffic
-from pert_jax.tools.plan.tpu_compiler import Estimate
+from pert_jax.tools.plan import tpu_compiler
+from pert_jax.tools.plan.tpu_compiler import Estimate, bytes_per_chip
 from pert_jax.training.hardware import Slice
 from pert_jax.training.mesh import abstract_mesh, padded_size, padding_note
 from pert_jax.training.step import Trainer
 
 Plan = dict[str, Any]
 _MEMORY_KEYS = ("microbatch_size", "fsdp", "remat")
-_USABLE = 0.9  # Of a chip's memory, when guessing at settings that fit
-_MEMORY_ERROR = 0.3  # The most that the arithmetic is known to differ from the compiler
-_TOKENS_PER_CORE = 2.6e6  # A second, through the input pipeline: docs/plan.md has the method.
+_USABLE = 0.9  # Suggested settings aim to fill this share of a chip's memory.
+_TOKENS_PER_CORE = 2.6e6  # The input pipeline makes this many a second. See docs/plan.md.
 _BYTES_PER_TOKEN, _MOST_BYTES_READ = 4, 32 << 20
-_METHODS = {
-    "compiler": "These are the TPU compiler's estimates, not measurements. The times leave out "
-    "evaluation and saving.",
-    "arithmetic": "These are estimates by arithmetic, because the TPU compiler is not installed "
-    "(on Linux x86-64: pip install 'jax[tpu]'). The times assume the utilisation that the compiler "
-    "estimated for base on this chip, which a smaller model will not reach. Memory may be off by "
-    f"{_MEMORY_ERROR:.0%}, so a close fit is uncertain.",
-    "gpu": "These are estimates by arithmetic, at a utilisation that is assumed and has not been "
-    "measured on a GPU. A trial run (`train` with no data.source) measures yours.",
-}
 
 
 def plan(settings: PretrainSettings, tpu_type: str) -> Plan:
@@ -84,42 +78,8 @@ def plan(settings: PretrainSettings, tpu_type: str) -> Plan:
     }
 
 
-def render(found: Plan) -> str:
-    lines = {"Model": found["model"], "Slice": f"{found['tpu']}, {found['chips']} chips"}
-    for number, stage in enumerate(found["stages"], 1):
-        title = f"Stage {number}" if len(found["stages"]) > 1 else "Step"
-        lines[title] = _render_stage(stage)
-    if found["total_tokens"]:
-        lines["Budget"] = f"{found['total_tokens']:,} tokens, {found['total_flops']:.3g} FLOPs"
-        if tokens := found["corpus_tokens"]:
-            lines["Corpus"] = (
-                f"about {tokens:,} tokens: {found['total_tokens'] / tokens:,.1f} epochs"
-            )
-        lines["Rate"] = f"{found['learning_rate']:g}"
-    used, capacity = found["hbm_bytes"], found["hbm_capacity_bytes"]
-    verdict = "fits" if found["fits"] else "DOES NOT FIT"
-    if found["method"] == "arithmetic" and abs(used / capacity - 1) < _MEMORY_ERROR:
-        verdict += ", but it is too close to be sure"
-    lines["Memory"] = f"{used / 2**30:.2f} of {capacity / 2**30:.0f} GiB per chip: {verdict}"
-    if days := found["estimated_days"]:
-        lines["Whole run"] = f"{duration(days * 86400)} (estimate)"
-    if needed := found["cores_needed_per_chip"]:
-        verdict = "keep up" if needed <= found["cores_per_chip"] else "CANNOT KEEP UP"
-        cores = f"about {needed:.2g} of the host's {found['cores_per_chip']} cores per chip"
-        lines["Input"] = f"{cores}: they {verdict}"
-    is_gpu = not Slice.named(found["tpu"]).chip.generation
-    notes = list(filter(None, [found["length_note"], found["padding_note"]]))
-    notes.append(_METHODS["gpu" if is_gpu else found["method"]])
-    if changes := found["settings_that_fit"]:
-        flags = " ".join(f"--config.{name}={value}" for name, value in changes.items())
-        notes.append(f"It fits, with the same batch and results, if you add: {flags}")
-    elif not found["fits"]:
-        notes.append("No accumulation, rematerialisation or FSDP setting fits. Use a larger slice.")
-    return "\n".join([*(f"{name:13}{value}" for name, value in lines.items()), "", *notes])
-
-
 def _corpus_tokens(settings: PretrainSettings) -> int:
-    """A prepared corpus's count, or an estimate for raw files. It is 0 if any is unknown."""
+    """Counts a prepared corpus, and estimates raw files. Returns 0 if any source is unknown."""
     data, tokens = settings.data, 0
     for source, _ in data.sources:
         corpus = Corpus(source, data.encoding, data.text_field, data.format)
@@ -143,20 +103,6 @@ def _text_bytes(corpus: Corpus) -> int:
         if (size := size + len(document.encode())) > _MOST_BYTES_READ:
             return max(size, sum(corpus.stats[name].length for name in corpus.names))
     return size
-
-
-def _render_stage(stage: Plan) -> str:
-    microbatches = stage["accumulation_steps"]
-    text = (
-        (f"{stage['steps']:,} steps of " if stage["steps"] else "")
-        + f"{stage['batch_size']:,} x {stage['seq_len']} tokens"
-        + (f" with {microbatches} accumulation steps" if microbatches > 1 else "")
-        + f", {stage['flops_per_step'] / 1e12:,.3g} TFLOP"
-    )
-    if seconds := stage["estimated_step_seconds"]:
-        text += f", {seconds * 1000:,.1f} ms at {stage['estimated_mfu']:.0%} utilisation"
-        text += f", of which {stage['communication_seconds'] * 1000:,.1f} ms is communication"
-    return text
 
 
 class _Planner:
@@ -183,36 +129,31 @@ class _Planner:
     def estimate(self, trainer: Trainer, stage: Stage) -> Estimate:
         batch = batches.abstract(self.objective, stage, self.mesh)
         if self.method == "arithmetic":
-            return step_estimate.estimate(trainer, batch, self.slice)
+            return _by_arithmetic(trainer, batch, self.slice)
         chosen = ", ".join(f"{name} {getattr(trainer.settings, name)}" for name in _MEMORY_KEYS)
         say(f"Compiling length {stage.seq_len} with {chosen}. Base takes a few minutes.")
-        return tpu_compiler.estimate(
-            trainer.jitted_step, trainer.abstract_arguments(batch), self.slice
-        )
+        arguments = trainer.abstract_arguments(batch)
+        return tpu_compiler.estimate(trainer.jitted_step, arguments, self.slice)
 
     @functools.cached_property
     def _lowered(self) -> str:
         """The step as a compiler would get it. Its collectives are the same at any length."""
-        trainer, (first, *_) = self.trainer(self.settings.train), self.schedule
-        traced = trainer.jitted_step.trace(
-            *trainer.abstract_arguments(batches.abstract(self.objective, first, self.mesh))
-        )
+        trainer = self.trainer(self.settings.train)
+        batch = batches.abstract(self.objective, self.schedule[0], self.mesh)
+        traced = trainer.jitted_step.trace(*trainer.abstract_arguments(batch))
         return traced.lower(lowering_platforms=("tpu",)).as_text("hlo")
 
     def describe(self, trainer: Trainer, stage: Stage, estimate: Estimate) -> Plan:
-        flops = trainer.flops(stage.batch_size, stage.seq_len)
-        peak, tokens = (
-            self.slice.chips * self.slice.chip.peak_flops,
-            stage.batch_size * stage.seq_len,
-        )
-        sent, sending = traffic.seconds(estimate.program or self._lowered, self.slice)
+        flops, chips = trainer.flops(stage.batch_size, stage.seq_len), self.slice.chips
+        tokens = stage.batch_size * stage.seq_len
+        sent = tpu_compiler.bytes_sent(estimate.program or self._lowered, chips)
+        sending = sent / self.slice.bytes_per_second  # It is taken not to overlap with compute.
         seconds = estimate.seconds and estimate.seconds + sending
-        microbatches = trainer.accumulation_steps(stage.batch_size, stage.seq_len)
         return {
             "steps": stage.steps if self.settings.train.steps else None,
             "batch_size": stage.batch_size,
             "seq_len": stage.seq_len,
-            "accumulation_steps": microbatches,
+            "accumulation_steps": trainer.accumulation_steps(stage.batch_size, stage.seq_len),
             "hbm_bytes": estimate.memory_bytes,
             "tokens_per_step": tokens,
             "padding_share": 1 - stage.batch_size / padded_size(stage.batch_size, self.mesh),
@@ -221,16 +162,15 @@ class _Planner:
             "communication_bytes": sent,
             "communication_seconds": sending,
             "estimated_step_seconds": seconds,
-            "cores_needed_per_chip": seconds
-            and tokens / seconds / self.slice.chips / _TOKENS_PER_CORE,
-            "estimated_mfu": seconds and flops / seconds / peak,
+            "cores_needed_per_chip": seconds and tokens / seconds / chips / _TOKENS_PER_CORE,
+            "estimated_mfu": seconds and flops / seconds / (chips * self.slice.chip.peak_flops),
             "uncounted_operations": estimate.uncounted,
         }
 
     def settings_that_fit(
         self, trainer: Trainer, stage: Stage, estimate: Estimate
     ) -> dict[str, Any] | None:
-        """The first candidate with which the largest stage fits, as changes to the config."""
+        """Returns the first candidate with which `stage` fits, as changes to the config."""
         before = self.settings.train
         for train in self._candidates(trainer, estimate):
             if train != before and self.estimate(self.trainer(train), stage).seconds:
@@ -239,18 +179,60 @@ class _Planner:
         return None
 
     def _candidates(self, trainer: Trainer, estimate: Estimate) -> Iterator[TrainSettings]:
-        """Cheapest first: accumulation costs little, FSDP some traffic, and remat a third more."""
+        """The cheapest come first. Accumulation costs little, FSDP traffic, and remat a third."""
         train, room = self.settings.train, _USABLE * self.slice.chip.memory_bytes
         weights = sum(4 * x.size for x in jax.tree.leaves(trainer.abstract_state.params))
-        held = (
-            tpu_compiler.bytes_per_chip(trainer.abstract_arguments({})) + weights
-        )  # And a gradient
+        held = bytes_per_chip(trainer.abstract_arguments({})) + weights  # A gradient is held too.
         per_chip = min(train.microbatch_size, -(-train.batch_size // self.slice.chips))
         bytes_per_sequence = max(estimate.memory_bytes - held, 1) / per_chip
-        fsdp = train.fsdp or (held > room / 2 and self.slice.chips > 1)
+        can_shard = self.slice.chips > 1
+        fsdp = train.fsdp or (held > room / 2 and can_shard)
         guess = min(int((room - held - weights) / bytes_per_sequence), per_chip - 1)
         for size in dict.fromkeys((max(guess, 1), max(guess // 2, 1))):
             yield dataclasses.replace(train, microbatch_size=size, fsdp=fsdp)
         for size in dict.fromkeys((min(per_chip, 4), 1)):
-            sharded = self.slice.chips > 1
-            yield dataclasses.replace(train, microbatch_size=size, fsdp=sharded, remat=True)
+            yield dataclasses.replace(train, microbatch_size=size, fsdp=can_shard, remat=True)
+
+
+def _by_arithmetic(trainer: Trainer, batch: Batch, hardware: Slice) -> Estimate:
+    """The time is at the utilisation that the compiler estimated for base on this chip."""
+    memory, chip = _memory_bytes(trainer, batch), hardware.chip
+    if memory > chip.memory_bytes:
+        return Estimate(memory)
+    flops = trainer.flops(*batch["input_ids"].shape)
+    return Estimate(memory, flops / (hardware.chips * chip.peak_flops * chip.base_utilisation))
+
+
+def _memory_bytes(trainer: Trainer, batch: Batch) -> int:
+    """A chip holds the state, copies of the weights, and one microbatch's activations."""
+    config, state = trainer.model.config, trainer.abstract_state
+    batch_size, length = batch["input_ids"].shape
+    accumulation_steps = trainer.accumulation_steps(batch_size, length)
+    microbatch_size = -(-batch_size // (trainer.mesh.size * accumulation_steps))
+    item_bytes = jnp.dtype(trainer.dtype).itemsize
+
+    # The weights in the compute type, a gradient and what FSDP gathers are whole on every chip.
+    parameters = sum(x.size for x in jax.tree.leaves(state.params))
+    weights = parameters * (item_bytes + 4 + 4 * trainer.settings.fsdp)
+    accumulated = 4 * parameters if accumulation_steps > 1 else 0
+
+    layers = trainer.model.family.activations(length)
+    kept = max(layers) + config.layers * config.hidden if trainer.settings.remat else sum(layers)
+    logits = 2 * 4 * _logits_per_sequence(trainer, batch)  # In float32, with their gradients
+    activations = microbatch_size * (length * kept * item_bytes + logits)
+    return bytes_per_chip(trainer.abstract_arguments(batch)) + weights + accumulated + activations
+
+
+def _logits_per_sequence(trainer: Trainer, batch: Batch) -> int:
+    """Counts the outputs of the loss's float32 matmuls. With no layers, those are the heads'."""
+    criterion, teacher = trainer.criterion, trainer.criterion.teacher_weights
+    layers = 1 if teacher else 0  # A student's loss reads its last layer.
+    config = dataclasses.replace(trainer.model.config, layers=layers)
+    model = ModelDef(config, criterion.heads, jnp.bfloat16)
+    one = {name: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype) for name, x in batch.items()}
+    loss = jax.jit(
+        lambda params, teacher, x: criterion.loss(model.bind(params, teacher), x, NO_DROPOUT)
+    )
+    program = loss.lower(model.shapes, teacher, one).as_text()
+    shapes = re.findall(r"dot_general.* -> tensor<([\dx]+)xf32>", program)
+    return sum(math.prod(map(int, shape.split("x"))) for shape in shapes)

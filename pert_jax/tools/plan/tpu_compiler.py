@@ -1,4 +1,4 @@
-"""The real TPU compiler without a TPU, and what its output says about time and memory."""
+"""The real TPU compiler without a TPU, and what a step's HLO says of time, memory and traffic."""
 
 import collections
 import dataclasses
@@ -22,11 +22,15 @@ _CALLED = re.compile(r"(?:to_apply|calls)=%([\w.-]+)")
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "partition-id"}
 # Nor do arithmetic on one number, and prefetches that run beside it.
 _IDLE = re.compile(r' = \w+\[1?\]\S* |\b(copy|slice)-(start|done)\(|"(Concat|Allocate)\w+"')
+_COLLECTIVE = re.compile(
+    r" = (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-(start))?\("
+)
+_ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    """For one chip. A step that does not fit has no time."""
+    """The figures are for one chip. A step that does not fit has no time."""
 
     memory_bytes: int
     seconds: float | None = None
@@ -41,7 +45,7 @@ def is_installed() -> bool:
 
 
 def mesh_of(tpu_slice: Slice) -> AnyMesh:
-    """Of devices that can be compiled for, and not run on."""
+    """Its devices can be compiled for, and not run on."""
     # With these, libtpu asks no metadata server, and works beside another copy of itself.
     os.environ.update(
         TPU_SKIP_MDS_QUERY="1",
@@ -86,7 +90,7 @@ def bytes_per_chip(tree: Any) -> int:
 def count_cycles(program: str) -> tuple[int, dict[str, int]]:
     """Sums the figures in a compiled program's text, a loop's body once for each trip.
 
-    Of a branch, the costlier side counts.
+    A conditional counts as its costlier branch.
     """
     found = _COMPUTATION.findall(program)
     bodies = {name: body for _, name, body in found}
@@ -111,6 +115,36 @@ def count_cycles(program: str) -> tuple[int, dict[str, int]]:
         return cycles
 
     return total(next(name for is_entry, name, _ in found if is_entry), 1), dict(uncounted)
+
+
+def bytes_sent(program: str, chips: int) -> int:
+    """Returns what each chip sends in a step. No collective is in a loop, so each counts once."""
+    return round(sum(_ring_bytes(line, chips) for line in program.splitlines()))
+
+
+def _ring_bytes(line: str, chips: int) -> float:
+    if not (found := _COLLECTIVE.search(line)):
+        return 0
+    result, kind, is_start = found.groups()
+    sizes = [
+        int(bits or 8) // 8 * math.prod(map(int, filter(None, shape.split(","))))
+        for bits, shape in _ARRAY.findall(result)
+    ]
+    group = _group_size(line, chips)
+    size = float(sum(sizes))
+    if is_start and kind != "all-reduce":  # Its result lists the input too.
+        size /= {"all-gather": 1 + 1 / group, "reduce-scatter": 1 + group}.get(kind, 2)
+    if kind == "collective-permute":
+        return size
+    whole = {"all-reduce": 2 * size, "reduce-scatter": group * size}.get(kind, size)
+    return whole * (group - 1) / group
+
+
+def _group_size(line: str, chips: int) -> int:
+    if listed := re.search(r"replica_groups=\{\{([\d, ]+)\}", line):
+        return listed[1].count(",") + 1
+    by_shape = re.search(r"replica_groups=\[\d+,(\d+)\]", line)
+    return int(by_shape[1]) if by_shape else chips
 
 
 def _trip_count(loop: str, condition: str, body: str) -> int:

@@ -20,11 +20,11 @@ from pert_jax.tokenization.tokenizer import Tokenizer
 Outputs = Callable[[Sequence[Feature]], list[np.ndarray]]  # Each feature's [tokens, outputs]
 SHUFFLED_SHARE = 0.15
 _PROBE_TOKENS = 60_000
-_PENALTY = 1.0  # On the squared weights, against the summed loss
+_PENALTY = 1.0  # The L2 penalty, which is added to the summed loss
 
 
 def word_start_examples(sequences: Sequences) -> list[Feature]:
-    """Unshuffled examples, whose targets are the store's flags."""
+    """Returns unshuffled examples, whose targets are the token store's flags."""
     count = min(len(sequences), max(_PROBE_TOKENS // sequences.seq_len, 1))
     flat = next(sequences.batches(0, count)).ravel()
     flat = flat[flat & (store.TEXT | store.SPECIAL) > 0]
@@ -38,7 +38,7 @@ def word_start_examples(sequences: Sequences) -> list[Feature]:
 def word_start_accuracy(
     examples: Sequence[Feature], encode: Outputs, folds: int
 ) -> dict[str, list[float]]:
-    """For each fold of the examples, the accuracy of a logistic regression fitted on the others.
+    """Returns the accuracy on each fold of a logistic regression that was fitted on the others.
 
     "commoner" is the accuracy of always giving the commoner answer.
     """
@@ -52,7 +52,7 @@ def word_start_accuracy(
     scores: dict[str, list[float]] = {"accuracy": [], "commoner": []}
     for fold in np.unique(fold_of):
         held = fold_of == fold
-        weights = _fit(hidden[~held], starts_word[~held])
+        weights = _logistic_regression(hidden[~held], starts_word[~held])
         scores["accuracy"].append(float(np.mean((hidden[held] @ weights > 0) == starts_word[held])))
         scores["commoner"].append(float(0.5 + abs(starts_word[held].mean() - 0.5)))
     return scores
@@ -79,7 +79,7 @@ def shuffled_outputs(
 
 
 def shuffling_costs(data: Featurised, runs: Mapping[int, storage.Path]) -> dict[str, list[float]]:
-    """For short and for long texts, the change in score of each seed's fine-tuned model."""
+    """Returns the change in each seed's score on shuffled input, for short and for long texts."""
     task, features = data.task, data.eval_features
     order = np.argsort([len(task.text_of(each)) for each in data.eval], kind="stable").tolist()
     halves = {"short": order[: len(order) // 2], "long": order[len(order) // 2 :]}
@@ -92,16 +92,15 @@ def shuffling_costs(data: Featurised, runs: Mapping[int, storage.Path]) -> dict[
     for seed, run in runs.items():
         runner = predicting.Predictor(RunFolder(run).model()).runner
         outputs = functools.partial(predicting.outputs, runner)
-        after = task.decode(
-            data.eval, features, shuffled_outputs(features, outputs, task.tokenizer, seed)
-        )
+        logits = shuffled_outputs(features, outputs, task.tokenizer, seed)
+        after = task.decode(data.eval, features, logits)
         before = list(map(json.loads, (run / PREDICTIONS_FILE).read_bytes().splitlines()))
         for half, chosen in halves.items():
             changes[half].append(score(after, chosen) - score(before, chosen))
     return changes
 
 
-def _fit(inputs: np.ndarray, answers: np.ndarray) -> np.ndarray:
+def _logistic_regression(inputs: np.ndarray, answers: np.ndarray) -> np.ndarray:
     def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
         logits = inputs @ weights
         loss = np.sum(np.logaddexp(0, logits) - answers * logits) + _PENALTY / 2 * weights @ weights

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from pert_jax import legacy
 from pert_jax.data.corpus import CORPUS_FOLDER, as_prepared, open_corpus
 from pert_jax.data.stages import Stage
 from pert_jax.errors import Diverged, InputError
@@ -16,7 +17,6 @@ from pert_jax.finetuning.splits import Splits, sample
 from pert_jax.finetuning.tasks import TASKS
 from pert_jax.finetuning.tuning import Featurised
 from pert_jax.formats.opening import open_model
-from pert_jax.formats.run_folder import RunFolder
 from pert_jax.model.initialisation import fresh_params
 from pert_jax.model.model import Model, ModelDef
 from pert_jax.objectives.built_in import objective_of
@@ -24,19 +24,21 @@ from pert_jax.pretrain import curriculum, pretrain, stages_of, starting_point
 from pert_jax.pretraining.batches import check_corruption
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import say
-from pert_jax.runtime.run_layout import RESULTS_FILE, seed_name
+from pert_jax.runtime.run_layout import FORMAT_VERSION, RESULTS_FILE, STUDY_FILE, seed_name
+from pert_jax.settings import keys
 from pert_jax.settings.pretraining import PretrainSettings
-from pert_jax.settings.study import PERLM, REFERENCE, SCRATCH, START, StudySettings
+from pert_jax.settings.study import PERLM, REFERENCE, SCRATCH, START, TASK_NAMES, StudySettings
 from pert_jax.tokenization.tokenizer import FOLDER
-from pert_jax.tools.report.page import write_report
-from pert_jax.tools.study import picture, probes, tables
-from pert_jax.tools.study.folder import StudyFolder
+from pert_jax.tools.probe import with_hint
+from pert_jax.tools.report import write_report
+from pert_jax.tools.study import probes, tables
 from pert_jax.tools.study.timing import step_seconds
 from pert_jax.training import hosts
 from pert_jax.training.inference import Runner
 from pert_jax.training.rate_search import best_rate
 
-TABLES_FILE, PICTURE_FILE, REPORT_FILE = "tables.md", "scores.svg", "report.html"
+# A single run may change these. In a study they decide which checkpoint and learning rate win.
+_DECIDING_KEYS = ("eval_every", "eval_rows")
 
 
 def run_study(settings: StudySettings, folder: storage.Path) -> str:
@@ -59,64 +61,72 @@ def run_study(settings: StudySettings, folder: storage.Path) -> str:
                 "The last run above diverged. Lower its train.learning_rate, and name a new "
                 "--workdir: the runs of one study must share their settings."
             ) from None
-        study.home.record(results)
+        study.record(results)
         text = tables.markdown(results)
-        storage.write_text(folder / TABLES_FILE, text)
-        storage.write_text(folder / PICTURE_FILE, picture.draw(results))
+        storage.write_text(folder / "tables.md", text)
+        storage.write_text(folder / "scores.svg", tables.picture(results))
         runs = [each["run"] for model in results.values() for each in model["tasks"].values()]
         runs += [model["run"] for model in results.values() if "run" in model]
-        write_report([folder / run for run in runs], folder / REPORT_FILE, [settings.own_objective])
+        write_report([folder / x for x in runs], folder / "report.html", [settings.own_objective])
     return text
 
 
 class Study:
-    """Making one reads all the data, so that a bad file stops it before any training."""
+    """The constructor reads all the data, so that a bad file stops a study before any training."""
 
     def __init__(self, settings: StudySettings, folder: storage.Path) -> None:
-        self.home, self.folder = StudyFolder(folder, settings), folder
-        settings = self.settings = self.home.settings
+        if stored := _stored_study(folder, settings):
+            # Its sizes were accepted when it began, so its runs must not question them again.
+            settings = dataclasses.replace(settings, origin=keys.Origin(settings.origin.recipe))
+        self.settings, self.folder, where = settings, folder, folder / CORPUS_FOLDER
         recipes = [settings.pretraining(name, settings.data) for name in settings.compared]
         objectives = list(map(objective_of, recipes))
         lengths = {n for each in map(curriculum, recipes, objectives) for n in each.lengths}
-        start = starting_point(recipes[0], objectives[0], corpus_folder=folder / CORPUS_FOLDER)
-        self.corpus = open_corpus(
-            settings.data, sorted(lengths), start.tokenizer, folder / CORPUS_FOLDER
-        )
-        self.prepared = as_prepared(settings.data, folder / CORPUS_FOLDER)
+        start = starting_point(recipes[0], objectives[0], corpus_folder=where)
+        self.corpus = open_corpus(settings.data, sorted(lengths), start.tokenizer, where)
+        self.prepared = as_prepared(settings.data, where)
         self.tokenizer = self.corpus.tokenizer()
         for objective in objectives:
             check_corruption(objective, self.corpus)
         self.config = start.architecture(self.tokenizer)
         if settings.reference:
             open_model(settings.reference)
-        # The probes read this tokenizer's ids.
-        self._probed = settings.compared + [settings.baseline] * (
-            not settings.model.transfer_vocabulary
-        )
         self.splits: dict[str, Splits] = {}
         self.data = {task: self._read(task) for task in settings.tasks}
-        fingerprints = {task: data.fingerprint(settings.seed) for task, data in self.data.items()}
+
+        self._fingerprints = {"corpus": self.corpus.fingerprint}
+        self._fingerprints |= {task: x.fingerprint(settings.seed) for task, x in self.data.items()}
         for objective in objectives:
-            fingerprints |= objective.fingerprints(self.tokenizer)
-        self.home.start({"corpus": self.corpus.fingerprint} | fingerprints)
+            self._fingerprints |= objective.fingerprints(self.tokenizer)
+        for name, before in stored.get("fingerprints", {}).items():
+            if self._fingerprints.get(name) != before:
+                _refuse(folder, "another corpus" if name == "corpus" else f"other data for {name}")
+        self.record(stored.get("results", {}))
+
+    def record(self, results: dict[str, Any]) -> None:
+        study = {
+            "format_version": FORMAT_VERSION,
+            "format": "study",
+            "recipe": self.settings.origin.recipe,
+            "settings": keys.to_json(self.settings),
+            "fingerprints": self._fingerprints,
+            "results": results,
+        }
+        storage.write_json(self.folder / STUDY_FILE, study)
 
     def results_of(self, model: str) -> dict[str, Any]:
         settings, found = self.settings, dict[str, Any]()
-        if model == REFERENCE:
-            found["name"] = settings.reference
-        elif model == START:
-            found["name"] = settings.init_from
+        if model in (REFERENCE, START):
+            found["name"] = self._init_from(model)
         elif model != SCRATCH:
             found = {"run": self.pretrained(model), "learning_rate": self._pretraining_rate(model)}
             found["tokens"] = sum(each.tokens for each in self._stages(self._recipe(model)))
-        if model in self._probed:
-            found["word_starts"] = self._kept(f"{model}/word-starts", self._probe_words, model)
-        return found | {
-            "tasks": {task: self.finetuned(model, task) for task in settings.tasks_of(model)}
-        }
+        if self._is_probed(model):
+            found["word_starts"] = self._cached(f"{model}/word-starts", self._probe_words, model)
+        return found | {"tasks": {x: self.finetuned(model, x) for x in settings.tasks_of(model)}}
 
     def pretrained(self, model: str) -> str:
-        """Its folder in the study."""
+        """Pretrains the model if that is not done yet, and returns its folder in the study."""
         name = f"{_folder_name(model)}/pretraining"
         self._pretrain(name, self._recipe(model, learning_rate=self._pretraining_rate(model)))
         return name
@@ -127,28 +137,30 @@ class Study:
         runs = self._finetune(model, task, name, rate, self.settings.repeats)["runs"]
         found = {"run": name, "learning_rate": rate, "score": score}
         found["values"] = [run[score] for run in runs]
-        is_probed = model in self._probed and task in self.data
-        if is_probed and task != "word_order":  # There, a shuffle would change the answer.
-            found["shuffled"] = self._kept(f"{name}/shuffled", self._probe_shuffling, task, name)
+        # In the word order task, a shuffle would change the answer.
+        if self._is_probed(model) and task in self.data and task != "word_order":
+            found["shuffled"] = self._cached(f"{name}/shuffled", self._probe_shuffling, task, name)
         return found
 
     def _read(self, task: str) -> Featurised:
         hint = f"In a study, the keys of this task are --config.{task}.data.KEY."
         say(f"\nReading the data of {task}. {hint}")
-        files = getattr(self.settings, task).data
-        try:
-            self.config.check_length(files.seq_len)
-            self.splits[task] = Splits.read(TASKS[task], files)
-            return Featurised(
-                TASKS[task],
-                self.splits[task],
-                files,
-                self.tokenizer,
-                self.config,
-                prefix=f"{task}.",
-            )
-        except InputError as error:
-            raise InputError(f"{error} {hint}") from None
+        files, config = getattr(self.settings, task).data, self.config
+        with with_hint(hint):
+            config.check_length(files.seq_len)
+            splits = self.splits[task] = Splits.read(TASKS[task], files)
+            return Featurised(TASKS[task], splits, files, self.tokenizer, config, prefix=f"{task}.")
+
+    def _init_from(self, model: str) -> str:
+        """Returns what the model's fine-tunings start from."""
+        given = {SCRATCH: "", START: self.settings.init_from, REFERENCE: self.settings.reference}
+        return given[model] if model in given else str(self.folder / self.pretrained(model))
+
+    def _is_probed(self, model: str) -> bool:
+        """The probes need a model that reads the ids of this study's tokenizer."""
+        if model == self.settings.baseline:
+            return not self.settings.model.transfer_vocabulary
+        return model in self.settings.compared
 
     def _main_score(self, task: str) -> str:
         return TASKS[self.settings.finetuning(task, "").task].main_score.name
@@ -163,12 +175,12 @@ class Study:
     def _recipe(self, model: str, **train: Any) -> PretrainSettings:
         settings, first, timed = self.settings, self.settings.compared[0], self._tuned_as(model)
         if settings.equal_time and timed != first:
-            steps = self._kept(f"{timed}/equal-steps", self._equal_steps, first, timed)
+            steps = self._cached(f"{timed}/equal-steps", self._equal_steps, first, timed)
             train |= {"steps": steps, "epochs": 0}
         return settings.pretraining(model, self.prepared, **train)
 
     def _equal_steps(self, *models: str) -> int:
-        """As many steps of the second objective as take the time of the first's whole run."""
+        """Returns how many steps of the second objective take as long as the first's whole run."""
         say(f"\nTiming the steps of {' and '.join(models)}.")
         recipes = [self.settings.pretraining(model, self.prepared) for model in models]
         schedules = list(map(self._stages, recipes))
@@ -179,7 +191,7 @@ class Study:
         return max(round(schedules[0][-1].last_step * first / second), 1)
 
     def _pretraining_rate(self, model: str) -> float:
-        """The best in short trials, lowered for the whole run's length."""
+        """Returns the best rate of short trials, lowered for the whole run's length."""
         model = self._tuned_as(model)
 
         def loss(rate: float) -> float:
@@ -194,7 +206,7 @@ class Study:
         return rate * longer**self.settings.length_exponent
 
     def _finetuning_rate(self, model: str, task: str) -> float:
-        """The best with the first seed."""
+        """Returns the rate that scores best with the first seed."""
         model = self._tuned_as(model)
 
         def error(rate: float) -> float:
@@ -209,7 +221,7 @@ class Study:
         rates = [rate * factor for factor in self.settings.rate_factors]
         if len(rates) == 1:
             return rates[0]
-        return self._kept(f"{name}-rate", best_rate, rates, self.settings.rate_widenings, loss_at)
+        return self._cached(f"{name}-rate", best_rate, rates, self.settings.rate_widenings, loss_at)
 
     def _pretrain(self, name: str, settings: PretrainSettings) -> float:
         """Returns the last held-out loss."""
@@ -220,21 +232,16 @@ class Study:
                 raise Diverged  # The log leaves out a loss that is not finite.
             return loss
 
-        return self._kept(f"{name}/final-loss", work)
+        return self._cached(f"{name}/final-loss", work)
 
     def _finetune(self, model: str, task: str, name: str, rate: float, repeats: int) -> Any:
         if not (self.folder / name / RESULTS_FILE).exists():
-            tokenizer, start = str(self.corpus.sources[0].store.folder / FOLDER), ""
-            if model == REFERENCE:
-                tokenizer, start = "", self.settings.reference
-            elif model == START:  # With its own tokenizer, even if the others move to a new one
-                tokenizer, start = "", self.settings.init_from
-            elif model != SCRATCH:
-                start = str(self.folder / self.pretrained(model))
+            start, tokenizer = self._init_from(model), self.corpus.sources[0].store.folder / FOLDER
             say(f"\n== {name}")
-            settings = self.settings.finetuning(task, tokenizer, start)
-            train = dataclasses.replace(settings.train, learning_rate=rate)
-            settings = dataclasses.replace(settings, repeats=repeats, train=train)
+            # A given model keeps its own tokenizer, even if the others move to a new one.
+            is_given = model in (START, REFERENCE)
+            settings = self.settings.finetuning(task, "" if is_given else str(tokenizer), start)
+            settings = keys.with_values(settings, {"repeats": repeats, "train.learning_rate": rate})
             whole = self.splits[settings.task]
             some = sample(whole.train, settings.data.max_train_examples)
             splits = dataclasses.replace(whole, train=some)
@@ -243,14 +250,11 @@ class Study:
 
     def _probe_words(self, model: str) -> dict[str, list[float]]:
         settings, encoder = self.settings, ModelDef(self.config)
-        if model == SCRATCH:
-            params = fresh_params(
-                encoder, settings.seed, settings.model.init, settings.data.seq_len
-            )
-        elif model == START:
-            params = open_model(settings.init_from).params
+        if start := self._init_from(model):
+            params = open_model(start).params
         else:
-            params = RunFolder(self.folder / self.pretrained(model)).model().params
+            init, seq_len = settings.model.init, settings.data.seq_len
+            params = fresh_params(encoder, settings.seed, init, seq_len)
         encode = functools.partial(predicting.outputs, Runner(encoder, params, Model.encode))
         examples = probes.word_start_examples(self.corpus.held_out)
         return probes.word_start_accuracy(examples, encode, settings.repeats)
@@ -260,8 +264,39 @@ class Study:
         runs = {seed: self.folder / name / seed_name(seed) for seed in seeds}
         return probes.shuffling_costs(self.data[task], runs)
 
-    def _kept(self, name: str, work: Callable[..., Any], *arguments: Any) -> Any:
+    def _cached(self, name: str, work: Callable[..., Any], *arguments: Any) -> Any:
         return storage.remembered(self.folder / f"{name}.json", lambda: work(*arguments))
+
+
+def _stored_study(folder: storage.Path, now: StudySettings) -> dict[str, Any]:
+    """Returns study.json, if there is one. A resume may add tasks and models, and nothing else."""
+    names = {entry.name for entry in storage.visible_entries(folder)}
+    if STUDY_FILE not in names:
+        if any(name.partition("-")[0] != CORPUS_FOLDER or "." in name for name in names):
+            raise InputError(f"{folder} holds other files. Name a new or empty --workdir.")
+        return {}
+    stored = storage.read_versioned(folder / STUDY_FILE, FORMAT_VERSION)
+    before = keys.updated(StudySettings(), legacy.settings(stored["settings"]))
+    for task in set(before.tasks) - set(now.tasks):
+        _refuse(folder, f"the task {task}, which this command leaves out")
+    if now.compared[: len(before.compared)] != before.compared:
+        _refuse(folder, f"the objectives {before.objectives}, to which you can only append")
+    if before.reference not in ("", now.reference):
+        _refuse(folder, f"the reference {before.reference}")
+    for name, resume, change in keys.changed_keys(before, now):
+        owner = name.partition(".")[0]
+        is_new = owner in TASK_NAMES and owner not in before.tasks
+        is_new |= owner == "own_objective" and not before.own_objective
+        if not is_new and (resume is not keys.Resume.FREE or name.endswith(_DECIDING_KEYS)):
+            _refuse(folder, f"another {change}")
+    return stored
+
+
+def _refuse(folder: storage.Path, difference: str) -> None:
+    raise InputError(
+        f"{folder} holds a study with {difference}. Repeat its settings to resume it, or name a "
+        "new --workdir."
+    )
 
 
 def _folder_name(model: str) -> str:

@@ -1,0 +1,279 @@
+"""One self-contained HTML page about one or more runs. report.html is its template."""
+
+import collections
+import functools
+import heapq
+import io
+import itertools
+import json
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+import matplotlib
+import numpy as np
+from flax import traverse_util
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+
+from pert_jax import legacy
+from pert_jax.errors import InputError
+from pert_jax.finetuning.results import scores_of
+from pert_jax.formats.run_folder import CONFUSION_FILE, PREDICTIONS_FILE, RunFolder
+from pert_jax.pretraining.examples import Example
+from pert_jax.runtime import storage
+from pert_jax.runtime.console import say
+from pert_jax.runtime.run_layout import rate_folders, seed_folders, seed_name
+from pert_jax.tokenization.spelling import spell
+from pert_jax.tokenization.tokenizer import Tokenizer
+from pert_jax.tools.showing import held_out_examples
+from pert_jax.training import chance, rollbacks
+from pert_jax.training.metrics import read_metrics
+
+Points = dict[int, float]  # A line of a chart: its height at each x
+_OPENING = "<!doctype html>\n<!-- pert_jax report -->"
+_TOKENS = 32_768  # Each pretrained model is run on this much held-out text.
+_MOST_CLASSES, _MOST_MISTAKES = 30, 20
+_DRAWN, _TOKENS_THAT_FIT = 4, 30
+_LETTER_PIXELS, _GAP_PIXELS = 8.4, 7
+# Most colour-blind readers can tell the first seven apart. They are Okabe and Ito's.
+_COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]
+_COLOURS += ["#882255", "#999933", "#332288"]
+_CURVES = {  # By key: the title, the key of its chance line, and the unit
+    "train/loss": ("Training loss", "train/chance_loss", ""),
+    "eval/loss": ("Held-out loss", "eval/chance_loss", ""),
+    "eval/moved_accuracy": ("Moved tokens placed right", "eval/chance_accuracy", "share"),
+    "eval/kept_accuracy": ("Kept tokens left in place", "eval/chance_accuracy", "share"),
+    "eval/accuracy": ("Accuracy", "", "share"),
+    "eval/f1": ("F1", "", "share"),
+    "tokens_per_second": ("Tokens per second", "", "count"),
+    "seq_len": ("Training length", "", "count"),
+}
+_MEASURES = {
+    "distance moved": lambda example: np.abs(example.positions - example.targets),
+    "example length": lambda example: np.full(len(example.positions), len(example.input_ids)),
+}
+
+
+def write_report(
+    folders: Sequence[storage.Path], out: storage.Path, plugins: Sequence[Any] = ()
+) -> None:
+    """`plugins` hold the code of the runs' objectives, if they are a user's own."""
+    if out.exists() and (out.is_dir() or not out.read_bytes().startswith(_OPENING.encode())):
+        raise InputError(f"{out} exists and is not a report. Name another --out.")
+    levels = zip(*(folder.parent.parts for folder in folders), strict=False)
+    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+    runs = [Run("/".join(folder.parts[shared:]), folder) for folder in dict.fromkeys(folders)]
+    sections: dict[str, list[Run]] = {}
+    for run in sorted(runs, key=lambda each: not each.is_pretraining):
+        title = "Pretraining" if run.is_pretraining else f"Fine-tuning: {run.home.spec.task}"
+        sections.setdefault(title, []).append(run)
+        if run.is_pretraining:
+            try:
+                run.tokenizer, run.examples = held_out_examples(run.home.folder, plugins, _TOKENS)
+            except InputError as error:  # The rest of the page does without a model or a corpus.
+                run.problem = str(error)
+    template = jinja2.Environment(
+        loader=jinja2.PackageLoader("pert_jax.tools", "."),
+        autoescape=True,
+        trim_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    ).get_template("report.html")
+    page = template.render(sections=sections, by_row=_by_row, charts=_charts, colour=colour)
+    storage.write_text(out, _OPENING + page)
+    say(f"Wrote {out}.")
+
+
+class Run:
+    """What the page shows of one run. Nothing is written in its folder."""
+
+    tokenizer: Tokenizer  # Only a run that has examples has this.
+
+    def __init__(self, name: str, folder: storage.Path) -> None:
+        self.name, self.results = name, RunFolder(folder).results
+        if rates := rate_folders(folder):
+            folder = folder / self.results["best_run"] if self.results else rates[0]
+        seeds = seed_folders(folder)
+        self.home = RunFolder(seeds[0] if seeds else folder)
+        if not self.home.config:
+            raise InputError(f"{folder} is not a run folder. Name a run's --workdir.")
+        self._best = folder / seed_name(self.results["seed"]) if seeds and self.results else folder
+        self.is_pretraining = self.home.is_pretraining
+        self.metrics = list(map(legacy.metrics_row, read_metrics(self.home.folder)))
+        self.examples: list[Example] = []
+        self.problem = ""  # It says why there are no examples.
+
+    def curve(self, key: str) -> Points:
+        return {row["step"]: row[key] for row in self.metrics if key in row}
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        values = traverse_util.flatten_dict(self.home.stored_settings, sep=".")
+        if not values.get("probe.data.train"):
+            values = {key: x for key, x in values.items() if not key.startswith("probe.")}
+        size = self.home.spec.architecture  # With init_from, the config's own size says nothing.
+        return values | {f"model.{x}": getattr(size, x) for x in ("layers", "hidden", "heads")}
+
+    @functools.cached_property
+    def warning(self) -> str:
+        home, results = self.home, self.results
+        notes = [results.get("problem", "")]
+        if self.is_pretraining:
+            finding = chance.finding(read_metrics(home.folder), home.config, home.planned_steps)
+            notes.append(finding or chance.heads_at_chance(self.metrics))
+            notes.append(rollbacks.summary(rollbacks.read_rollbacks(home.folder)))
+        if "score_kind" in results:
+            notes.append("These are scores on the training data.")
+        if results.get("step") == 0:
+            notes.append("Training did not help: the starting model is kept.")
+        return " ".join(filter(None, notes))
+
+    @functools.cached_property
+    def scores(self) -> dict[str, str]:
+        """A finished fine-tuning's results, or else the latest evaluation."""
+        if not (results := self.results):
+            rows = [row for row in self.metrics if any(key.startswith("eval/") for key in row)]
+            last, stages = rows[-1] if rows else {"step": 0}, self.home.schedule
+            cells = {"step": f"{last['step']:,}"}
+            for key in (key for key in last if key.startswith("eval/")):
+                cells[key.removeprefix("eval/")] = f"{last[key]:.4f}"
+            return cells | {f"stage {n}": str(x) for n, x in enumerate(stages, 1) if stages[1:]}
+        if "mean" in results:
+            cells = {k: f"{x:.4f} ± {results['std'][k]:.4f}" for k, x in results["mean"].items()}
+            cells["seeds"] = str(len(results["runs"]))
+        else:
+            cells = {name: f"{x:.4f}" for name, x in scores_of(results).items()}
+        cells |= {f"test {name}": f"{x:.4f}" for name, x in results.get("test", {}).items()}
+        if "learning_rate" in results:
+            cells["best learning rate"] = f"{results['learning_rate']:g}"
+        return cells
+
+    @functools.cached_property
+    def confusion(self) -> dict[str, list[tuple[int, float]]]:
+        """The counts of a classifier's commonest classes, with their shares of the row."""
+        file = self._best / CONFUSION_FILE
+        counts = storage.read_json(file) if file.exists() else {}
+        totals = collections.Counter({label: sum(row.values()) for label, row in counts.items()})
+        totals.update({label: 0 for row in counts.values() for label in row})
+        labels = sorted(label for label, _ in totals.most_common(_MOST_CLASSES))
+        rows = {gold: [counts.get(gold, {}).get(found, 0) for found in labels] for gold in labels}
+        return {gold: [(n, n / max(totals[gold], 1)) for n in row] for gold, row in rows.items()}
+
+    @functools.cached_property
+    def mistakes(self) -> list[dict[str, Any]]:
+        """A classifier's most confident wrong predictions on dev."""
+        file = self._best / PREDICTIONS_FILE
+        lines = map(json.loads, file.read_bytes().splitlines() if file.exists() else ())
+        labelled = (line for line in lines if {"gold", "label", "score"} <= line.keys())
+        wrong = (line for line in labelled if line["gold"] != line["label"])
+        return heapq.nlargest(_MOST_MISTAKES, wrong, key=lambda line: line["score"])
+
+    @functools.cached_property
+    def drawings(self) -> list[list[dict[str, Any]]]:
+        """The first short examples that have a move, whether the model is right or not."""
+        moved = [x for x in self.examples if x.predicted_ids is not None and not x.is_kept.all()]
+        moved.sort(key=lambda example: max(len(example.input_ids), _TOKENS_THAT_FIT))
+        return [_cells(example, self.tokenizer) for example in moved[:_DRAWN]]
+
+
+def _by_row(columns: list[dict[str, Any]], only_differing: bool = False) -> dict[str, list[Any]]:
+    names = dict.fromkeys(name for column in columns for name in column)
+    rows = {name: [column.get(name, "") for column in columns] for name in names}
+    return {k: row for k, row in rows.items() if not only_differing or row.count(row[0]) < len(row)}
+
+
+def _cells(example: Example, tokenizer: Tokenizer) -> list[dict[str, Any]]:
+    """Lays an example's tokens out from left to right, with the model's answer at each slot."""
+
+    def texts(ids: Any) -> list[str]:
+        return [text or ("▁" if space else "·") for space, text in spell(ids, tokenizer)]
+
+    pairs = zip(texts(example.input_ids), texts(example.original_ids), strict=True)
+    cells: list[dict[str, Any]] = [{"shown": a, "original": b, "answer": ""} for a, b in pairs]
+    for slot, answer in enumerate(texts(example.predicted_ids)):
+        cell = cells[example.positions[slot]]
+        cell["answer"], cell["kind"] = answer, "kept" if example.is_kept[slot] else "moved"
+        cell["verdict"] = "right" if example.is_right[slot] else "wrong"
+        if example.predictions is not None:
+            cell["pointer"] = int(example.predictions[slot])
+    left = 0.0
+    for cell in cells:
+        width = max(_pixels(cell[row]) for row in ("shown", "original", "answer")) + _GAP_PIXELS
+        cell.update(left=left, width=width, middle=left + width / 2)
+        left += width
+    return cells
+
+
+def _pixels(text: str) -> float:
+    return _LETTER_PIXELS * sum(1.7 if unicodedata.east_asian_width(x) in "WF" else 1 for x in text)
+
+
+def _charts(runs: list[Run]) -> dict[str, str]:
+    """Returns inline SVG by caption. Runs' names stay out of it, in the page's own legend."""
+    curves, charts = dict(_CURVES), {}
+    for key in dict.fromkeys(key for run in runs for row in run.metrics for key in row):
+        # Each other score of an objective or an evaluator is drawn under its own name.
+        is_in_table = key.startswith("eval/") and not runs[0].is_pretraining
+        is_chance = key.endswith(("chance_loss", "eval/chance_accuracy"))
+        if key.count("/") == 1 and not (key.startswith("train/") or is_in_table or is_chance):
+            curves.setdefault(key, (key, key.removesuffix("loss") + "chance_loss", ""))
+    for key, (title, chance_key, unit) in curves.items():
+        lines = [run.curve(key) for run in runs]
+        if any(len(line) > 1 for line in lines):  # The table has a lone point.
+            chances = [run.curve(chance_key) if run.curve(key) else {} for run in runs]
+            charts[title] = _chart(lines, chances, unit)
+    for measure in _MEASURES:
+        if any(lines := [accuracy_by(measure, run.examples) for run in runs]):
+            ticks = {power: bin_name(power) for line in lines for power in line}
+            charts[f"Moved tokens placed right, by {measure}"] = _chart(lines, [], "share", ticks)
+    return charts
+
+
+def accuracy_by(measure: str, examples: Sequence[Example]) -> Points:
+    """Returns the accuracy on moved tokens. Bin n holds the values above 2**(n - 1), up to 2**n."""
+    if not examples or examples[0].targets is None or examples[0].predicted_ids is None:
+        return {}
+    values = np.concatenate([_MEASURES[measure](each)[~each.is_kept] for each in examples])
+    is_right = np.concatenate([each.is_right[~each.is_kept] for each in examples])
+    bins = np.ceil(np.log2(values)).astype(int)
+    return {int(power): float(is_right[bins == power].mean()) for power in np.unique(bins)}
+
+
+def bin_name(power: int) -> str:
+    return str(2**power) if power < 2 else f"{2 ** (power - 1) + 1}–{2**power}"
+
+
+def _chart(
+    lines: list[Points], chances: list[Points], unit: str, ticks: dict[int, str] | None = None
+) -> str:
+    """Each run has a line. `unit` is "share" for fractions, or "count" for large numbers."""
+    figure = Figure(figsize=(4.6, 2.9), layout="constrained")
+    axes = figure.subplots()
+    for every, style, size in ((lines, "-", 3.5), (chances, ":", 1.5)):
+        for run, line in enumerate(every):
+            marks = style + ("o" if len(line) < 15 else "")
+            axes.plot(list(line), list(line.values()), marks, color=colour(run), lw=1.4, ms=size)
+    if unit:
+        axes.set_ylim(0, 1.08 * max(y for line in lines + chances for y in line.values()) or 1)
+        axes.yaxis.set_major_formatter(PercentFormatter(1) if unit == "share" else EngFormatter())
+    if ticks:
+        rotation = 40 if len(ticks) > 7 else 0  # More names would overlap.
+        axes.set_xticks(list(ticks), list(ticks.values()), fontsize="small", rotation=rotation)
+    else:
+        axes.xaxis.set(major_locator=MaxNLocator(6, integer=True), major_formatter=EngFormatter())
+    axes.set_xlabel("tokens" if ticks else "step")
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    return as_svg(figure)
+
+
+def colour(run: int) -> str:
+    return _COLOURS[run % len(_COLOURS)]
+
+
+def as_svg(figure: Figure) -> str:
+    text, no_metadata = io.StringIO(), dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "pert_jax"}):
+        figure.savefig(text, format="svg", metadata=no_metadata)
+    return "<svg" + text.getvalue().partition("<svg")[2]
