@@ -6,14 +6,18 @@ import re
 
 import numpy as np
 import pytest
-from published_models import publish
+from published_models import edit_config, publish
 from toy_runs import INPUTS, corpus_text, run
 
 import pert_jax
 from pert_jax.formats import exporting
 from pert_jax.formats.opening import open_model
 
-TUNED = {"task": "classify", "data": {"train": "a/rows.csv", "eval": "b/rows.csv"}}
+TUNED = {
+    "task": "classify",
+    "init_from": "in",
+    "data": {"train": "a/rows.csv", "eval": "b/rows.csv"},
+}
 
 
 @pytest.fixture
@@ -69,10 +73,14 @@ def test_export_prints_the_problem(export, capsys):
     assert capsys.readouterr().err.rstrip().endswith("It finds no entity.")
 
 
-def test_an_earlier_run_that_was_scored_on_its_training_file_is_not_called_held_out(export):
+def test_an_older_export_scored_on_its_training_file_is_not_called_held_out(export, tmp_path):
     data = {"train": "rows.csv", "eval": "rows.csv"}
-    settings = TUNED | {"data": data, "train": {"learning_rate": 1e-4}}
-    assert "| Training score |" in export(history={"settings": settings})
+    export(history={"settings": TUNED | {"data": data, "train": {"learning_rate": 1e-4}}})
+    manifest = json.loads((tmp_path / "out/config.json").read_text())["pert_jax"]
+    del manifest["history"]["withheld"]  # An older export has no such list.
+    edit_config(tmp_path / "out", pert_jax=manifest)
+    run("export", tmp_path / "out", tmp_path / "again")
+    assert "| Training score |" in (tmp_path / "again/README.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta"])

@@ -33,7 +33,7 @@ from pert_jax.training.step import Trainer
 Plan = dict[str, Any]
 _MEMORY_KEYS = ("microbatch_size", "fsdp", "remat")
 _USABLE = 0.9  # Suggested settings aim to fill this share of a chip's memory.
-_TOKENS_PER_CORE = 2.6e6  # The input pipeline makes this many a second. See docs/plan.md.
+_TOKENS_PER_CORE = 2.6e6  # The input pipeline makes this many in a second.
 _BYTES_PER_TOKEN, _MOST_BYTES_READ = 4, 32 << 20
 
 
