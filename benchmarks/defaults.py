@@ -5,9 +5,8 @@ import functools
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from benchmarks.measuring import Folders, Row, pretraining, remembered
+from benchmarks.measuring import BERT_TINY, Folders, Row, pretraining
 from benchmarks.training_runs import final_scores, seeds_row
 from pert_jax.errors import Diverged
 from pert_jax.finetuning.defaults import evaluation_period
@@ -20,11 +19,11 @@ from pert_jax.settings.finetuning import FinetuneSettings
 from pert_jax.settings.loading import load as load_settings
 from pert_jax.training import loop
 from pert_jax.training.hooks import Evaluation
-from pert_jax.training.metrics import Scores
-from pert_jax.training.metrics import read_metrics
+from pert_jax.training.metrics import Scores, read_metrics
+from pert_jax.training.run import Run
 
 MODELS = {
-    "BERT-Tiny": "google/bert_uncased_L-2_H-128_A-2",
+    "BERT-Tiny": BERT_TINY,
     "MiniLM": "sentence-transformers/all-MiniLM-L6-v2",
     "DistilBERT": "distilbert/distilbert-base-uncased",
 }
@@ -112,30 +111,31 @@ class Sweep:
 
     def score(self, rate: float, steps: int, seed: int) -> float:
         work = functools.partial(self._best_dev_score, rate, steps, seed)
-        return remembered(self._home / f"{rate:g}-{steps}-{seed}.json", work)
+        return storage.remembered(storage.path(self._home / f"{rate:g}-{steps}-{seed}.json"), work)
 
     def _best_dev_score(self, rate: float, steps: int, seed: int) -> float:
         job, seen = self.job, list[Scores]()
         train = dataclasses.replace(job.settings.train, learning_rate=rate, steps=steps)
         tuning = Tuning(job.data, train, job.settings.model.dropout, seed)
 
-        def evaluate(params: Any) -> Scores:
-            seen.append(tuning.evaluate(params))
+        def evaluate(run: Run) -> Scores:
+            seen.append(tuning.evaluate(run.state.params))
             return seen[-1]
 
         dev = Evaluation("eval", evaluation_period(steps, tuning.steps_per_epoch), evaluate)
-        start = functools.partial(job.starting_params, tuning, seed, dev)
+        dev.at_start = job.can_start_compete(tuning)
+        start = functools.partial(job.starting_params, tuning, seed)
         try:
-            loop.train(tuning.trainer, tuning.job(start), [dev])
+            loop.train(tuning.run(start), [dev])
         except Diverged:
             return 0.0
-        return max(seen, key=job.main_score.merit)[job.main_score.name]
+        return max(seen, key=job.main_score.signed_score)[job.main_score.name]
 
 
 def _own_model(folders: Folders) -> Path:
-    """`tiny:modern` after 10M tokens of English Wikipedia."""
+    """Returns the run folder of `tiny:modern` after 10M tokens of English Wikipedia."""
     run = folders.work / "defaults-tiny-modern"
     keys = {"data.source": folders.corpus("en"), "data.seq_len": 128, "train.batch_size": 16}
     keys |= {"train.steps": 4800, "train.learning_rate": 3e-3}
-    final_scores(pretraining("tiny:modern", keys), storage.path(run))
+    final_scores(pretraining("tiny:modern", keys), run)
     return run

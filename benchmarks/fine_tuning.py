@@ -3,7 +3,6 @@
 import csv
 import functools
 import math
-import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,13 +12,13 @@ import seqeval.metrics
 import torch
 import transformers
 
-from benchmarks.measuring import Folders, Row, finetuning, remembered
-from pert_jax.finetuning.run import finetune
+from benchmarks.measuring import BERT_TINY, STSB_COLUMNS, Folders, Row, finetuning
+from benchmarks.training_runs import fine_tuned, seeds_row
 from pert_jax.runtime import storage
 from pert_jax.settings.finetuning import FinetuneSettings
 
-_MODEL = "google/bert_uncased_L-2_H-128_A-2"
-_SETS = {  # The task, its files, its score, and its recipe
+# Each has its task, its files, its score, and its recipe.
+_SETS: dict[str, tuple[str, tuple[str, str], str, dict[str, Any]]] = {
     "SST-2": (
         "classify",
         ("classification/sst2/train.tsv", "classification/sst2/dev.tsv"),
@@ -36,22 +35,18 @@ _SETS = {  # The task, its files, its score, and its recipe
         "regress",
         ("regression/stsb/stsb-en-train.csv", "regression/stsb/stsb-en-dev.csv"),
         "spearman",
-        {"train.epochs": 3, "train.batch_size": 32, "train.learning_rate": 3e-4}
-        | {"data.text_column": 1, "data.pair_column": 2, "data.label_column": 3},
+        {"train.epochs": 3, "train.batch_size": 32, "train.learning_rate": 3e-4} | STSB_COLUMNS,
     ),
 }
 Example = tuple[list[str], list[str]]  # Words or texts, and one label or a tag a word
 
 
 def base_rows(folders: Folders) -> Iterator[Row]:
-    """The shipped recipe, with more checkpoints."""
-    files = {
-        f"data.{k}": folders.data / f"classification/mrpc/{v}.tsv"
-        for k, v in (("train", "train"), ("eval", "dev"))
-    }
-    keys = {"init_from": "google-bert/bert-base-uncased", **files}
-    settings = finetuning("classify", keys | {"train.checkpoint_every": 115})
-    results = finetune(settings, storage.path(folders.work / "MRPC"))
+    """This is the shipped recipe, with more checkpoints."""
+    home = folders.data / "classification/mrpc"
+    keys = {"init_from": "google-bert/bert-base-uncased", "train.checkpoint_every": 115}
+    keys |= {"data.train": home / "train.tsv", "data.eval": home / "dev.tsv"}
+    results = fine_tuned("classify", keys, folders.work / "MRPC")
     yield Row("bert-base-uncased on MRPC", "accuracy", results["accuracy"], details=results)
 
 
@@ -61,32 +56,28 @@ def regression_rows(folders: Folders) -> Iterator[Row]:
 
 def rows(folders: Folders, names: Sequence[str] = ("SST-2", "WNUT-17")) -> Iterator[Row]:
     for name in names:
-        task, files, score, recipe = _SETS[name]
-        keys = dict(
-            zip(("data.train", "data.eval"), map(folders.data.joinpath, files), strict=True)
-        )
+        task, (train, dev), score, recipe = _SETS[name]
+        files = {"data.train": folders.data / train, "data.eval": folders.data / dev}
         ours, theirs = [], []
         for seed in range(6 if task == "ner" else 3):  # The small set is the noisier.
-            settings = finetuning(task, {**keys, **recipe, "init_from": _MODEL, "seed": seed})
+            keys = {**files, **recipe, "init_from": BERT_TINY, "seed": seed}
             folder = folders.work / f"{name}-{seed}"
-            here = functools.partial(finetune, settings, storage.path(folder))
-            ours.append(remembered(Path(f"{folder}-ours.json"), here)[score])
-            there = functools.partial(_in_transformers, settings)
-            theirs.append(remembered(Path(f"{folder}-transformers.json"), there))
-        means, seeds = map(statistics.mean, (ours, theirs)), {"ours": ours, "peer": theirs}
-        yield Row(f"BERT-Tiny on {name}", score, next(means), next(means), True, seeds)
+            ours.append(fine_tuned(task, keys, folder)[score])
+            work = functools.partial(_in_transformers, finetuning(task, keys))
+            theirs.append(storage.remembered(storage.path(f"{folder}-transformers.json"), work))
+        yield seeds_row(f"BERT-Tiny on {name}", score, ours, theirs)
 
 
 def _in_transformers(settings: FinetuneSettings) -> float:
-    """The best epoch's score."""
+    """Returns the best epoch's score."""
     torch.manual_seed(settings.seed)
     is_tagging, recipe = settings.task == "ner", settings.train
     train, dev = (_read(file, settings.task) for file in (settings.data.train, settings.data.eval))
     is_number = settings.task == "regress"
     labels = ["score"] if is_number else sorted({label for _, each in train for label in each})
-    tokenizer = transformers.AutoTokenizer.from_pretrained(_MODEL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(BERT_TINY)
     kind = "AutoModelForTokenClassification" if is_tagging else "AutoModelForSequenceClassification"
-    model = getattr(transformers, kind).from_pretrained(_MODEL, num_labels=len(labels))
+    model = getattr(transformers, kind).from_pretrained(BERT_TINY, num_labels=len(labels))
 
     def collate(examples: list[Example]) -> Any:
         words = [words for words, _ in examples]

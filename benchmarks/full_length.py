@@ -4,21 +4,22 @@ Each gets its best learning rate, and the shortest whole run that reaches that a
 without stages is allowed five times our time and no more.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from benchmarks.measuring import TUNED_RATES, Folders, Row, pretraining, remembered
-from benchmarks.stage_steps import FULL_LENGTH, step_seconds
-from benchmarks.training_runs import descend, final_scores, prepared, shortest
-from pert_jax.pretraining.setup import PretrainingSetup
+from benchmarks.measuring import TUNED_RATES, Folders, Row, pretraining
+from benchmarks.training_runs import final_scores, opened, prepared, shortest, tuned_rate
+from pert_jax.objectives.built_in import objective_of
+from pert_jax.pretrain import curriculum
 from pert_jax.runtime import storage
 from pert_jax.settings.pretraining import PretrainSettings
+from pert_jax.tools.study.timing import step_seconds
 
+_SHARED = {"data.seq_len": 512, "train.batch_size": 4, "train.eval_every": 0}
 _GOAL, _HANDICAP = 0.03, 5
-_STEPS = (100, 150, 200, 250, 300, 400, 550, 700, 850, 1000, 1400, 1900)  # Ours that may be tried
+_STEPS = (100, 150, 200, 250, 300, 400, 550, 700, 850, 1000, 1400, 1900)  # With stages
 _FIRST_STEPS = {"en": 300, "zh": 700}
-_UNSTAGED_RATE = 7.5e-4  # Where its search starts
+_UNSTAGED_RATE = 7.5e-4  # Its search starts here.
 _UNSTAGED = {"stages": "", "train.weight_decay": 0.01, "train.position_rate_factor": 1}
 
 
@@ -34,32 +35,36 @@ def _rows(folders: Folders, language: str) -> Iterator[Row]:
     home = folders.work / f"length-{language}"
 
     def settings(staged: bool, steps: int, rate: float) -> PretrainSettings:
-        keys = FULL_LENGTH | {"train.steps": steps} | ({} if staged else _UNSTAGED)
-        source = {"data.source": prepared(folders, language), "train.eval_every": 0}
-        return pretraining("tiny:fast", {**keys, **source, "train.learning_rate": rate})
+        keys = _SHARED | {"data.source": prepared(folders, language)}
+        keys |= {"train.steps": steps, "train.learning_rate": rate}
+        return pretraining("tiny:fast", keys if staged else keys | _UNSTAGED)
 
     def scores(staged: bool, steps: int, rate: float) -> dict[str, float]:
-        folder = storage.path(home / f"{'staged' if staged else 'whole'}-{steps}-{rate:g}")
+        folder = home / f"{'staged' if staged else 'whole'}-{steps}-{rate:g}"
         return final_scores(settings(staged, steps, rate), folder)
 
     def accuracy(staged: bool, steps: int, rate: float) -> float:
         return scores(staged, steps, rate).get("eval/moved_accuracy", 0.0)
 
     shipped_rate = TUNED_RATES["tiny:fast"]
-    shipped = True, FULL_LENGTH["train.steps"], shipped_rate
+    shipped = True, _STEPS[-1], shipped_rate
     found = scores(*shipped)
     measure = f"Moved accuracy after {shipped[1]:,} steps beside chance, {language}"
     yield Row(measure, "share", found["eval/moved_accuracy"], found["eval/chance_accuracy"], True)
 
-    # Kept, so that a resumed benchmark finds the runs that it started.
-    timing = functools.partial(step_seconds, settings(*shipped))
-    per_step = dict(remembered(home / "step-seconds.json", lambda: list(timing().items())))
+    def seconds_by_length() -> list[tuple[int, float]]:
+        timed = settings(*shipped)
+        return list(step_seconds([timed], opened(timed))[0].items())
+
+    # The times are stored, so that a resumed benchmark finds the runs that it started.
+    per_step = dict(storage.remembered(storage.path(home / "step-seconds.json"), seconds_by_length))
 
     def race(staged: bool, lengths: Sequence[int], first: int, rate: float) -> dict[str, Any]:
-        rate = descend(lambda rate: -accuracy(staged, first, rate), rate)
+        rate = tuned_rate(lambda rate: -accuracy(staged, first, rate), rate)
         steps = shortest(lambda steps: accuracy(staged, steps, rate) >= _GOAL, lengths, first)
         run = staged, steps or lengths[-1], rate
-        schedule = PretrainingSetup(settings(*run)).curriculum.schedule(run[1])
+        chosen = settings(*run)
+        schedule = curriculum(chosen, objective_of(chosen)).schedule(run[1])
         return {
             "has_arrived": steps is not None,
             "steps": run[1],

@@ -1,25 +1,31 @@
 """From text to batches, beside transformers' tokenizer and its whole-word collator."""
 
+import contextlib
 import itertools
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import transformers
 
-from benchmarks.measuring import VOCABULARIES, Folders, Row, overrides, pretraining
+from benchmarks.measuring import VOCABULARIES, Folders, Row, pretraining
+from benchmarks.training_runs import opened, prepared
 from pert_jax.data import pipeline
-from pert_jax.pretraining.setup import PretrainingSetup
+from pert_jax.data.corpus import open_corpus
+from pert_jax.objectives.built_in import objective_of
+from pert_jax.pretraining.batches import corruption
 from pert_jax.runtime import storage
 from pert_jax.runtime.stopwatch import alternate
 from pert_jax.tokenization.tokenizer_files import load_tokenizer
 
 _ROWS, _LENGTH, _BATCHES = 128, 512, 40
-# The peer's whole command. It is timed from its first line of text, without its imports.
+_HOST_TOKENS, _FEEDING_BATCHES = 53_248, 100  # A host has a quarter of base's batch.
+# This is the peer's whole command. It is timed from its first line of text, without its imports.
 _TOKENISE = """
 import pathlib, sys, time, transformers
 tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
@@ -36,8 +42,8 @@ def pipeline_rows(folders: Folders) -> Iterator[Row]:
     settings = pretraining("base", {"data.source": folders.corpus("en")})
     tokenizer = load_tokenizer(folders.vocabulary("en"))
     with tempfile.TemporaryDirectory() as scratch:
-        corpus = PretrainingSetup(settings).corpus(tokenizer, storage.path(scratch))
-        corrupt = PretrainingSetup(settings).corruption(tokenizer)
+        corpus = open_corpus(settings.data, [_LENGTH], tokenizer, storage.path(scratch))
+        corrupt = corruption(objective_of(settings), tokenizer)
         rows = corpus.full_length
         batches = pipeline.training_batches(rows, corrupt, 0, _ROWS, 0, slice(0, _ROWS))
         theirs = transformers.AutoTokenizer.from_pretrained(
@@ -48,7 +54,7 @@ def pipeline_rows(folders: Folders) -> Iterator[Row]:
         )
         text = min(folders.corpus("en").iterdir()).read_text(encoding="utf-8")
         texts = [text[first : first + 4000] for first in range(0, 4000 * _ROWS, 4000)]
-        # Lists, because the collator is twice as slow on arrays.
+        # The collator gets lists, because it is twice as slow on arrays.
         encoded = theirs(texts, truncation=True, max_length=_LENGTH, return_offsets_mapping=True)
         examples = [{name: each[row] for name, each in encoded.items()} for row in range(_ROWS)]
         # Ours is read for longer, so that what it builds during the peer's turn counts little.
@@ -64,6 +70,22 @@ def pipeline_rows(folders: Folders) -> Iterator[Row]:
     )
 
 
+def feeding_rows(folders: Folders) -> Iterator[Row]:
+    """It counts the process's CPU time, so that it holds for a core however many there are."""
+    for objective, length in itertools.product(("perlm", "perlm+mlm"), (16, 512)):
+        keys = {"objective": objective, "data.seq_len": length}
+        settings = pretraining("base", keys | {"data.source": prepared(folders, "en")})
+        corpus, size = opened(settings), _HOST_TOKENS // length
+        corrupt = corruption(objective_of(settings), corpus.tokenizer())
+        batches = pipeline.training_batches(corpus.full_length, corrupt, 0, size, 0, slice(0, size))
+        with contextlib.closing(batches):
+            next(batches)
+            started = time.process_time()
+            tokens = sum(x["input_ids"].size for x in itertools.islice(batches, _FEEDING_BATCHES))
+            speed = tokens / (time.process_time() - started)
+        yield Row(f"{objective} at length {length}", "tokens per core-second", speed)
+
+
 def preparation_rows(folders: Folders) -> Iterator[Row]:
     """Ours is the whole `prepare` command: start-up, boundaries, packing and writing included."""
     for language in VOCABULARIES:
@@ -76,7 +98,7 @@ def _preparation(corpus: Path, vocabulary: Path, language: str) -> Row:
         load_tokenizer(vocabulary).save(storage.path(scratch))
 
         def prepare() -> None:
-            keys = overrides({"data.source": corpus, "data.tokenizer": vocabulary})
+            keys = f"--config.data.source={corpus}", f"--config.data.tokenizer={vocabulary}"
             _python("-m", "pert_jax.prepare", "--config=base", f"--out={scratch}/out", *keys)
             shutil.rmtree(f"{scratch}/out")
 

@@ -1,9 +1,8 @@
-"""What the benchmarks share: where their files are, their rows, and fair timing."""
+"""What the benchmarks share: where their files are, their rows, and their settings."""
 
 import dataclasses
-import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +12,15 @@ from pert_jax.settings.pretraining import PretrainSettings
 
 VOCABULARIES = {"en": "bert-base-uncased", "zh": "bert-base-chinese"}
 TUNED_RATES = {"tiny:fast": 1.5e-3, "tiny:modern": 3e-3}
+BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
+# STS-B's files have no header.
+STSB_COLUMNS = {"data.text_column": "1", "data.pair_column": "2", "data.label_column": "3"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Folders:
-    data: Path  # Public data, laid out as docs/performance.md says
-    work: Path  # Training runs stay here, so that a benchmark resumes
+    data: Path  # The public data, laid out as docs/measurements.md says.
+    work: Path  # Training runs stay here, so that a benchmark resumes.
 
     def corpus(self, language: str) -> Path:
         return self.data / "corpus" / language
@@ -38,20 +40,16 @@ class Row:
 
     @property
     def ratio(self) -> float | None:
-        """Above 1 when ours is the better."""
+        """It is above 1 when ours is the better."""
         if self.peer is None:
             return None
         better, worse = (self.ours, self.peer) if self.higher_is_better else (self.peer, self.ours)
         return better / worse if worse else math.inf
 
     def __str__(self) -> str:
-        """A row of a Markdown table."""
+        """Returns a row of a Markdown table."""
         beside = " |" if self.peer is None else f"{self.peer:.4g} | {self.ratio:.2f}"
         return f"| {self.measure} ({self.unit}) | {self.ours:.4g} | {beside} |"
-
-
-def overrides(keys: Mapping[str, Any]) -> list[str]:
-    return [f"--config.{name}={value}" for name, value in keys.items()]
 
 
 def pretraining(name: str, keys: Mapping[str, Any]) -> PretrainSettings:
@@ -59,19 +57,11 @@ def pretraining(name: str, keys: Mapping[str, Any]) -> PretrainSettings:
     is_bert = name.removesuffix(":fast") in ("tiny", "mini", "base", "large")
     shared = {"stop_at_chance": False} | ({"objective": "perlm"} if is_bert else {})
     rate = {"train.learning_rate": TUNED_RATES[name]} if name in TUNED_RATES else {}
-    return load_settings(PretrainSettings, name, overrides({**shared, **rate, **keys}))
+    return load_settings(PretrainSettings, name, {**shared, **rate, **keys})
 
 
 def finetuning(task: str, keys: Mapping[str, Any]) -> FinetuneSettings:
     """As in published results, the splits stay as they are and accuracy chooses a classifier."""
-    shared = {"data.drop_shared_rows": False, "best_score": "accuracy" * (task == "classify")}
-    return load_settings(FinetuneSettings, task, overrides({**shared, **keys}))
-
-
-def remembered(file: Path, work: Callable[[], Any]) -> Any:
-    """For a score, which does not depend on when it was taken. Never for a time."""
-    if not file.exists():
-        value = work()
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps(value))
-    return json.loads(file.read_text())
+    best_score = "accuracy" if task == "classify" else ""
+    shared = {"data.drop_shared_rows": False, "best_score": best_score}
+    return load_settings(FinetuneSettings, task, {**shared, **keys})

@@ -10,14 +10,16 @@ from pert_jax.data.stages import Stage
 from pert_jax.model.families import new_architecture
 from pert_jax.model.initialisation import fresh_params
 from pert_jax.model.model import Batch
-from pert_jax.pretraining.setup import PretrainingSetup
+from pert_jax.objectives.built_in import objective_of
+from pert_jax.pretrain import make_trainer
+from pert_jax.pretraining import batches
 from pert_jax.settings.pretraining import PretrainSettings
 from pert_jax.training.mesh import AnyMesh, abstract_mesh, make_mesh, shard_batch
 
 
 def full_length_batch(settings: PretrainSettings, mesh: AnyMesh) -> Batch:
     stage = Stage(settings.data.seq_len, settings.train.batch_size, 0, 1)
-    return PretrainingSetup(settings).abstract_batch(stage, mesh)
+    return batches.abstract(objective_of(settings), stage, mesh)
 
 
 def made_up_batch(settings: PretrainSettings, vocab_size: int) -> dict[str, np.ndarray]:
@@ -36,12 +38,12 @@ def made_up_batch(settings: PretrainSettings, vocab_size: int) -> dict[str, np.n
 
 def our_step(settings: PretrainSettings, vocab_size: int, repeats: int = 1) -> Callable[[], None]:
     size = new_architecture(settings.model, vocab_size, settings.data.seq_len)
-    trainer = PretrainingSetup(settings).trainer(size, 10_000, make_mesh())
+    trainer = make_trainer(settings, objective_of(settings), size, 10_000, make_mesh())
     state = trainer.initial_state(
         fresh_params(trainer.model, 0, settings.model.init, settings.data.seq_len)
     )
     batch = shard_batch(made_up_batch(settings, vocab_size), trainer.mesh)
-    return stepping(trainer.jitted_step, state, (batch, trainer.frozen), repeats)
+    return stepping(trainer.jitted_step, state, (batch, None), repeats)  # It has no teacher.
 
 
 def stepping(step: Any, state: Any, inputs: tuple, repeats: int) -> Callable[[], None]:
@@ -51,7 +53,7 @@ def stepping(step: Any, state: Any, inputs: tuple, repeats: int) -> Callable[[],
     def take_steps() -> None:
         nonlocal state
         for _ in range(repeats):
-            state, _outcome = compiled(state, *inputs)
+            state, _output = compiled(state, *inputs)
         jax.block_until_ready(state)
 
     return take_steps

@@ -51,7 +51,7 @@ class PlainPert(linen.Module):
 
 
 def plain_step(size: Architecture, rate: float, mesh: AnyMesh) -> tuple[Any, Any]:
-    """The jitted step, and the jitted function that makes its first state from a batch."""
+    """Returns the jitted step, and the jitted function that makes its first state from a batch."""
     model = PlainPert(size, rate)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-4, eps=1e-6))
 

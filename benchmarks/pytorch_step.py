@@ -8,9 +8,9 @@ import torch
 import transformers
 
 from benchmarks.our_step import made_up_batch
-from pert_jax.model.families import new_architecture
 from pert_jax.formats import transformers_names
 from pert_jax.formats.model import ModelSpec
+from pert_jax.model.families import new_architecture
 from pert_jax.settings.pretraining import PretrainSettings
 
 
@@ -40,7 +40,7 @@ def pytorch_step(
     batch = {name: torch.tensor(x, device=device).long() for name, x in arrays.items()}
 
     def loss(batch: dict[str, Any]) -> Any:
-        # No mask, so that PyTorch is free to use its fastest attention kernel.
+        # There is no mask, so that PyTorch is free to use its fastest attention kernel.
         hidden = bert(
             batch["input_ids"], **dict.fromkeys(types, batch["type_ids"])
         ).last_hidden_state

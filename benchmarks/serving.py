@@ -18,18 +18,17 @@ import transformers
 from sentence_transformers.sentence_transformer import losses
 
 import pert_jax
-from benchmarks.measuring import Folders, Row
+from benchmarks.measuring import BERT_TINY, STSB_COLUMNS, Folders, Row
 from pert_jax.data.workers import core_count
-from pert_jax.runtime import storage
 from pert_jax.formats.exporting import export
+from pert_jax.runtime import storage
 
-_TINY, _SEEDS = "google/bert_uncased_L-2_H-128_A-2", 3
-_RATE, _BATCH, _EPOCHS, _LENGTH = 3e-4, 32, 1, 128
+_SEEDS, _RATE, _BATCH, _EPOCHS, _LENGTH = 3, 3e-4, 32, 1, 128
 _SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
 def trainer_rows(folders: Folders) -> Iterator[Row]:
-    """CoSENT on STS-B. The two take turns, and the first step is not timed."""
+    """Both train CoSENT on STS-B. They take turns, and the first step is not timed."""
     torch.set_num_threads(core_count())
     train, test = (
         str(folders.data / f"regression/stsb/stsb-en-{x}.csv") for x in ("train", "test")
@@ -48,7 +47,8 @@ def int8_rows(folders: Folders) -> Iterator[Row]:
     torch.set_num_threads(core_count())
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = core_count()
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # For the peer
+    # Idle threads that spin would slow the peer down.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     session = onnxruntime.InferenceSession(out / "onnx/model_quantized.onnx", options)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(_SST2).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(_SST2)
@@ -73,10 +73,8 @@ def int8_rows(folders: Folders) -> Iterator[Row]:
 
 
 def _ours(train: str, test: str, seed: int) -> tuple[float, float]:
-    keys: dict[str, Any] = {"train": train, "eval": test, "seq_len": _LENGTH}
-    keys |= {"text_column": "1", "pair_column": "2", "label_column": "3"}
-    keys = {f"data.{name}": value for name, value in keys.items()}
-    keys |= {"init_from": _TINY, "seed": seed, "train.learning_rate": _RATE}
+    keys = {"data.train": train, "data.eval": test, "data.seq_len": _LENGTH, **STSB_COLUMNS}
+    keys |= {"init_from": BERT_TINY, "seed": seed, "train.learning_rate": _RATE}
     keys |= {"train.epochs": _EPOCHS, "train.batch_size": _BATCH, "train.log_every": 1}
     ends: list[float] = []
     with tempfile.TemporaryDirectory() as folder:
@@ -97,7 +95,7 @@ def _theirs(train: str, test: str, seed: int) -> tuple[float, float]:
         def on_step_end(self, *_: Any, **__: Any) -> None:
             ends.append(time.perf_counter())
 
-    model = sentence_transformers.SentenceTransformer(_TINY, device="cpu")
+    model = sentence_transformers.SentenceTransformer(BERT_TINY, device="cpu")
     model.max_seq_length = _LENGTH
     with tempfile.TemporaryDirectory() as folder:
         arguments = sentence_transformers.SentenceTransformerTrainingArguments(

@@ -1,78 +1,78 @@
-"""Real pretraining runs for the benchmarks. They resume, and a finished one is only read."""
+"""Real training runs for the benchmarks. They resume, and a finished one is only read."""
 
 import functools
 import itertools
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from benchmarks.measuring import Folders, Row, finetuning, pretraining, remembered
+from benchmarks.measuring import Folders, Row, finetuning, pretraining
 from pert_jax.data import store
+from pert_jax.data.corpus import PackedCorpus, open_corpus
 from pert_jax.data.workers import Workers
 from pert_jax.errors import Diverged
 from pert_jax.finetuning.run import finetune
 from pert_jax.finetuning.seed_noise import clear_gap
-from pert_jax.pretrain import pretrain
-from pert_jax.pretraining.setup import PretrainingSetup
+from pert_jax.objectives.built_in import objective_of
+from pert_jax.pretrain import curriculum
 from pert_jax.runtime import storage
 from pert_jax.settings.pretraining import PretrainSettings
+from pert_jax.tools.preparing import prepare_ahead
+from pert_jax.train import train
+from pert_jax.training.rate_search import best_rate
 
-SHORT_LENGTH = 32
+_WIDENINGS = 10  # A search may end a thousand times above or below its first rate.
 
 
 @functools.cache
 def prepared(folders: Folders, language: str) -> storage.Path:
-    """With tiny's vocabulary, and packed for every length that the benchmarks use."""
+    """Returns a corpus with tiny's vocabulary, packed at every length that the benchmarks use."""
     out = storage.path(folders.work / f"corpus-{language}")
     if not (out / store.MANIFEST).exists():
         keys = {"data.source": folders.corpus(language), "data.seq_len": 512}
         keys |= {"stages": "16:0.1,32:0.1,64:0.1,128:0.1"}
-        PretrainingSetup(pretraining("tiny", keys)).prepare_ahead(out, Workers())
+        prepare_ahead(pretraining("tiny", keys), out, Workers())
     return out
 
 
-def final_scores(settings: PretrainSettings, folder: storage.Path) -> dict[str, float]:
-    """The last row of the run's metrics. A run that diverges has an infinite loss."""
+def opened(settings: PretrainSettings) -> PackedCorpus:
+    """Opens the corpus of settings whose `data.source` is `prepared`."""
+    lengths = curriculum(settings, objective_of(settings)).lengths
+    return open_corpus(settings.data, lengths, None, storage.path(settings.data.source))
 
-    def train() -> dict[str, float]:
+
+def final_scores(settings: PretrainSettings, folder: storage.PathLike) -> dict[str, float]:
+    """Returns the last line of the run's metrics. A run that diverges has an infinite loss."""
+
+    def work() -> dict[str, float]:
         try:
-            return pretrain(settings, folder)
+            return train(settings, storage.path(folder))
         except Diverged:
             return {"eval/loss": math.inf}
 
-    return remembered(Path(f"{folder}.json"), train)
+    return storage.remembered(storage.path(f"{folder}.json"), work)
 
 
-def fine_tuned(task: str, keys: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """What the fine-tuning's results.json holds."""
-    settings = finetuning(task, keys)
-    return remembered(Path(f"{folder}.json"), lambda: finetune(settings, storage.path(folder)))
+def fine_tuned(task: str, keys: Mapping[str, Any], folder: storage.PathLike) -> dict[str, Any]:
+    """Returns what the fine-tuning's results.json holds."""
+    work = functools.partial(finetune, finetuning(task, keys), storage.path(folder))
+    return storage.remembered(storage.path(f"{folder}.json"), work)
 
 
 def seeds_row(measure: str, unit: str, ours: Sequence[float], peer: Sequence[float]) -> Row:
-    """Of a score where higher is better, by seed."""
+    """Takes each seed's score, where higher is better."""
     details = {"ours": ours, "peer": peer, "beyond_noise": clear_gap(ours, peer) is not None}
     return Row(measure, unit, statistics.mean(ours), statistics.mean(peer), True, details)
 
 
-def short_run(folders: Folders, keys: Mapping[str, Any]) -> PretrainSettings:
-    """`tiny:fast` on short English examples, where a model of any size soon leaves chance."""
-    shared = {"data.source": prepared(folders, "en"), "data.seq_len": SHORT_LENGTH}
-    shared |= {"train.eval_every": 0, "train.checkpoint_every": 10_000, "eval_rows": 2048}
-    return pretraining("tiny:fast", {**shared, "train.microbatch_size": 128, **keys})
-
-
-def descend(loss_at: Callable[[float], float], rate: float) -> float:
+def tuned_rate(loss_at: Callable[[float], float], first: float) -> float:
     """Halves or doubles the learning rate until both neighbours are worse."""
-    while (best := min((rate, rate / 2, rate * 2), key=loss_at)) != rate:
-        rate = best
-    return rate
+    return best_rate((first / 2, first, first * 2), _WIDENINGS, loss_at)
 
 
 def shortest(reaches: Callable[[int], bool], steps: Sequence[int], first: int) -> int | None:
-    """The least of the ascending `steps` that reaches a goal, searching from `first`."""
+    """Returns the least of the ascending `steps` that reaches a goal, searching from `first`."""
     at = steps.index(first)
     if not reaches(first):
         return next(filter(reaches, steps[at:]), None)

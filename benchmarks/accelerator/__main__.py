@@ -16,8 +16,8 @@ from pert_jax.settings.loading import load as load_settings
 from pert_jax.settings.pretraining import PretrainSettings
 
 # The plain step keeps more activations than ours, and must fit a 16 GB chip too.
-_MICROBATCH = "--config.train.microbatch_size=16"
-_PERLM = "--config.objective=perlm"  # The plain step and the stored batches have no masks.
+_MICROBATCH = {"train.microbatch_size": 16}
+_PERLM = {"objective": "perlm"}  # The plain step and the stored batches have no masks.
 
 
 def main(argv: Sequence[str]) -> None:
@@ -39,7 +39,7 @@ def main(argv: Sequence[str]) -> None:
     from benchmarks.accelerator import stored_batches, timing, training
 
     paper, fast = (
-        load_settings(PretrainSettings, name, [_MICROBATCH, _PERLM, *overrides])
+        load_settings(PretrainSettings, name, {**_MICROBATCH, **_PERLM, **overrides})
         for name in (arguments.config, f"{arguments.config}:fast")
     )
     if arguments.verb == "prepare":

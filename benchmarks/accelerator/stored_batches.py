@@ -1,6 +1,5 @@
 """The real pipeline's output for each stage, kept in one small file for a machine without it."""
 
-import contextlib
 import dataclasses
 import io
 import tempfile
@@ -11,9 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from pert_jax.data import pipeline, stages
+from pert_jax.data.corpus import open_corpus
 from pert_jax.errors import InputError
-from pert_jax.pretrain import Pretraining
-from pert_jax.pretraining.setup import PretrainingSetup
+from pert_jax.objectives.built_in import objective_of
+from pert_jax.pretrain import curriculum, starting_point
+from pert_jax.pretraining import batches
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import say
 from pert_jax.settings.pretraining import PretrainSettings
@@ -29,20 +30,21 @@ _STORED = ("input_ids", "type_ids", "position_ids", "segment_ids", "positions", 
 def write(settings: PretrainSettings, source: str, tokens: int, file: Path) -> None:
     """`tokens` are shared equally among the stages."""
     settings = dataclasses.replace(settings, data=dataclasses.replace(settings.data, source=source))
-    setup = PretrainingSetup(settings)
-    start, lengths = setup.starting_point(), setup.curriculum.lengths
+    objective = objective_of(settings)
+    start, lengths = starting_point(settings, objective), curriculum(settings, objective).lengths
     schedule = [
         stages.Stage(length, max(tokens // len(lengths) // length, 1), step, step + 1)
         for step, length in enumerate(lengths)
     ]
     with tempfile.TemporaryDirectory() as scratch:
-        corpus = setup.corpus(start.tokenizer, storage.path(scratch) / "corpus")
-        job = Pretraining(setup, start, corpus, schedule, make_mesh())
-        with contextlib.closing(job.for_loop().batches(0)) as batches:
-            parts = dict(zip(map(str, lengths), batches, strict=True))
+        folder = storage.path(scratch) / "corpus"
+        corpus = open_corpus(settings.data, lengths, start.tokenizer, folder)
+        tokenizer, lanes = corpus.tokenizer(), corpus.lane_count(settings.train.batch_size)
+        each_stage = batches.training(settings, objective, corpus, schedule, make_mesh(), lanes, 0)
+        parts = dict(zip(map(str, lengths), each_stage, strict=True))
         count = min(_HELD_OUT_SEQUENCES, len(corpus.held_out))
         (parts["held_out"],) = pipeline.evaluation_batches(
-            corpus.held_out, job.corrupt, count, count, slice(0, count)
+            corpus.held_out, batches.corruption(objective, tokenizer), count, count, slice(0, count)
         )
     arrays = {
         f"{part}/{name}": batch[name].astype(np.min_scalar_type(batch[name].max()))
@@ -51,7 +53,7 @@ def write(settings: PretrainSettings, source: str, tokens: int, file: Path) -> N
     }
     arrays |= {f"{part}/is_target": batch["is_target"] for part, batch in parts.items()}
     content = io.BytesIO()
-    np.savez_compressed(content, allow_pickle=False, vocab_size=job.tokenizer.size, **arrays)
+    np.savez_compressed(content, allow_pickle=False, vocab_size=tokenizer.size, **arrays)
     if content.tell() > _MOST_BYTES:
         raise InputError(f"The input would take {content.tell() / 1e6:.0f} MB. Lower --tokens.")
     storage.write_bytes(storage.path(file), content.getvalue())
@@ -60,15 +62,13 @@ def write(settings: PretrainSettings, source: str, tokens: int, file: Path) -> N
 
 class StoredBatches:
     def __init__(self, file: Path, settings: PretrainSettings) -> None:
+        lengths = curriculum(settings, objective_of(settings)).lengths
         try:
             with np.load(file) as stored:
                 self.vocab_size = int(stored["vocab_size"])
                 self._parts = {
                     part: {name: stored[f"{part}/{name}"] for name in (*_STORED, "is_target")}
-                    for part in (
-                        *map(str, PretrainingSetup(settings).curriculum.lengths),
-                        "held_out",
-                    )
+                    for part in (*map(str, lengths), "held_out")
                 }
         except (KeyError, ValueError, EOFError, zipfile.BadZipFile):
             raise InputError(f"{file} is not from `prepare` with this config. Run that.") from None

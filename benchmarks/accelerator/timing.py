@@ -83,7 +83,7 @@ def _plain(settings: PretrainSettings, vocab_size: int, repeats: int) -> Callabl
 def _in_pytorch(
     setups: Mapping[str, PretrainSettings], vocab_size: int, seconds: float
 ) -> dict[tuple[str, str], float]:
-    """On one GPU, in a process that gives its memory back, and is ended if it runs late."""
+    """Times one GPU, in a process that gives its memory back and is ended if it runs late."""
     if not shutil.which("nvidia-smi"):
         return {}
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):

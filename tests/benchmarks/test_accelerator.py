@@ -32,7 +32,7 @@ def stored(toy, tmp_path_factory):
 
 @pytest.mark.slow
 def test_stored_batches_are_whole_and_another_config_is_refused(stored):
-    settings = load_settings(PretrainSettings, "base:fast", SMALL)
+    settings = load_settings(PretrainSettings, "base:fast", overrides(SMALL))
     (batch,) = stored_batches.StoredBatches(stored, settings).training(Stage(96, 8, 0, 1))
     assert (batch["original_ids"] != batch["input_ids"]).any()
     assert np.array_equal(np.sort(batch["original_ids"]), np.sort(batch["input_ids"]))

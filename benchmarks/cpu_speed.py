@@ -1,4 +1,4 @@
-"""ModernBERT-base on one text of 8,192 tokens, beside transformers, in float32 on the CPU."""
+"""A training step and one long input, beside transformers, in float32 on the CPU."""
 
 import subprocess
 import sys
@@ -9,11 +9,15 @@ import torch
 import transformers
 
 import pert_jax
-from benchmarks.measuring import Folders, Row
+from benchmarks.measuring import Folders, Row, pretraining
+from benchmarks.our_step import our_step
+from benchmarks.pytorch_step import pytorch_step
+from pert_jax.data.workers import core_count
 from pert_jax.errors import PertError
 from pert_jax.reading.documents import Corpus
 from pert_jax.runtime.stopwatch import alternate
 
+_SIZES = {"tiny": (32, 30), "mini": (16, 9), "base": (2, 5)}  # The batch size and the rounds
 _MODEL, _LENGTH, _ROUNDS = "answerdotai/ModernBERT-base", 8192, 2
 # getrusage would count the memory of this process too, from before the child began.
 _PEAK_MEMORY = f"""
@@ -23,7 +27,17 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 
 
-def rows(folders: Folders) -> Iterator[Row]:
+def step_rows(_: Folders) -> Iterator[Row]:
+    torch.set_num_threads(core_count())
+    for name, (batch_size, rounds) in _SIZES.items():
+        settings = pretraining(name, {"train.batch_size": batch_size, "model.dropout": 0.1})
+        steps = (build(settings, settings.data.vocab_size) for build in (our_step, pytorch_step))
+        ours, theirs = alternate(rounds, *steps)
+        measure = f"CPU step, {name}, {batch_size} x {settings.data.seq_len}"
+        yield Row(measure, "ms", 1000 * ours, 1000 * theirs)
+
+
+def long_input_rows(folders: Folders) -> Iterator[Row]:
     text = ""
     for document in Corpus(str(folders.corpus("en"))):
         if len(text := text + document) > 8 * _LENGTH:
