@@ -1,4 +1,4 @@
-"""PERT-large. docs/objective.md says which of these values its authors confirm.
+"""PERT-large. docs/pretraining.md says which of these values its authors confirm.
 
 python -m pert_jax.train --config=configs/large.py --config.data.source=corpus/
 """
@@ -16,7 +16,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.train.update(learning_rate=1e-4, warmup=0.005)
     config.train.update(eval_every=10_000, checkpoint_every=2000, keep_every=250_000)
     config = apply_variant(config, variant)
-    if variant:  # docs/fast-recipe.md has the evidence for these.
+    if variant:  # docs/measurements.md has the evidence for these.
         config.model.heads = 8
         config.train.update(steps=560_000, warmup=0.05)
     if variant == "modern":  # ModernBERT-large's published size, with the same token budget

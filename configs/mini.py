@@ -16,6 +16,6 @@ def get_config(variant: str = "") -> ConfigDict:
     config.train.update(steps=50_000, batch_size=128, microbatch_size=128)
     config.train.update(learning_rate=5e-4, warmup=0.02, eval_every=1000, checkpoint_every=1000)
     config = apply_variant(config, variant)
-    if variant:  # docs/fast-recipe.md has the evidence for these.
+    if variant:  # docs/measurements.md has the evidence for these.
         config.train.update(steps=10_000, warmup=0.05)
     return config

@@ -1,4 +1,4 @@
-"""Three objectives and no pretraining, with 2 x 128 models. docs/study.md has the method.
+"""Three objectives and no pretraining, with 2 x 128 models. docs/pretraining.md has the method.
 
 python -m pert_jax.study --config=configs/study.py --config.data.source=corpus/ \\
     --config.ner.data.train=train.conll --config.ner.data.eval=dev.conll
@@ -15,7 +15,7 @@ from pert_jax.errors import InputError
 def get_config(variant: str = "") -> ConfigDict:
     config = study_config()
     config.update(objectives="perlm+mlm,mlm,perlm", equal_time=True, rate_widenings=3)
-    config.length_exponent = -0.24  # From the ladder in docs/fast-recipe.md
+    config.length_exponent = -0.24  # From the ladder in docs/measurements.md
     config.data.update(seq_len=64, eval_fraction=0.02)
     config.model.update(init="neighbour", dropout=0.0)
     config.train.update(steps=5000, batch_size=32, optimizer="muon", learning_rate=1e-3)

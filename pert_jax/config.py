@@ -48,7 +48,7 @@ def study_config() -> ConfigDict:
 def apply_variant(
     config: ConfigDict, variant: str, fast_learning_rate: float | None = None
 ) -> ConfigDict:
-    """`:fast` is the recipe of docs/fast-recipe.md, and `:modern` is that on a ModernBERT."""
+    """`:fast` is the recipe of docs/pretraining.md, and `:modern` is that on a ModernBERT."""
     if not variant:
         return config
     if variant not in ("fast", "modern"):

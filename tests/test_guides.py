@@ -1,4 +1,4 @@
-"""Every command and Python block of the guides, in order, with the models made small."""
+"""Runs the walk-throughs that open the manual's pages, in order, with the models made small."""
 
 import re
 import shlex
@@ -11,13 +11,25 @@ from toy_runs import ROOT, corpus_text, flags, run
 
 import pert_jax
 
-GUIDES = ("pretrain", "finetune", "search", "own-objective", "pod")
+# A later page uses the files that an earlier one wrote.
+PAGES = ("pretraining", "finetuning", "search", "python", "tpu")
 SMALL = {"model.layers": 2, "model.hidden": 16, "model.heads": 2, "data.seq_len": 32}
 SMALL |= {"train.steps": 2, "train.batch_size": 4, "train.optimizer": "adamw", "stages": ""}
 VARIABLES = {"ZONE": "us-west4-a", "ACCOUNT": "a@b.iam.gserviceaccount.com", "BUCKET": "bucket"}
 
 
+def walk_through(name):
+    """Returns the language and the code of each block above the page's second `##` heading."""
+    page = (ROOT / f"docs/{name}.md").read_text(encoding="utf-8")
+    introduction, first_section, *_ = page.split("\n## ")
+    blocks = re.findall(r"```(\w+)\n(.*?)```", introduction + first_section, re.DOTALL)
+    assert blocks, name
+    return blocks
+
+
 def run_line(line):
+    if re.fullmatch(r"[A-Z]+=\S+", line):  # VARIABLES replaces the page's own values.
+        return
     is_launcher = line.startswith("launch/")
     values = VARIABLES | ({"BUCKET": "gs://bucket"} if is_launcher else {})
     program, verb, *rest = shlex.split(re.sub(r"\$(\w+)", lambda match: values[match[1]], line))
@@ -35,8 +47,7 @@ def run_line(line):
         run(verb, *rest)
 
 
-def test_the_guides_run(toy, tmp_path, monkeypatch):
-    assert {page.stem for page in (ROOT / "docs/guides").iterdir()} == set(GUIDES)
+def test_the_walk_throughs_run(toy, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("examples").symlink_to(ROOT / "examples")
     Path("vocab.txt").symlink_to(toy.vocabulary)
@@ -53,9 +64,8 @@ def test_the_guides_run(toy, tmp_path, monkeypatch):
         return whole_run(config, workdir, overrides | SMALL, hooks)
 
     monkeypatch.setattr(pert_jax, "run", small_run)
-    for guide in GUIDES:
-        page = (ROOT / f"docs/guides/{guide}.md").read_text(encoding="utf-8")
-        for language, code in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
+    for page in PAGES:
+        for language, code in walk_through(page):
             if language == "python":
                 with monkeypatch.context() as patch:
                     if "wandb" in code:  # Other blocks load libraries that look for the real one.

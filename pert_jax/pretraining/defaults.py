@@ -15,7 +15,7 @@ _SHALLOW_GAIN = 2.25
 
 
 def learning_rate(settings: PretrainSettings, config: Architecture, steps: int) -> float:
-    """One rule is for `adapt`, and one is for a model from scratch. docs/training.md has both."""
+    """One rule is for `adapt`, and one for a model from scratch. docs/pretraining.md has both."""
     if settings.train.learning_rate is not None:
         return settings.train.learning_rate
     tokens = settings.train.batch_size * settings.data.seq_len

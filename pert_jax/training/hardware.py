@@ -19,7 +19,7 @@ class Chip:
     memory_bytes: int
     clock_hertz: float  # The peak, over the matrix units' operations per cycle
     units_per_chip: int  # What the number in a slice's type counts: chips, or cores
-    base_utilisation: float  # The compiler's estimate for base, from the table in docs/plan.md
+    base_utilisation: float  # The compiler's estimate for base, from docs/measurements.md
     link_bytes: float  # That a chip can send each second, over all of its ICI or NVLink links
     cores_per_chip: int  # Of the host's virtual CPUs, in Google Cloud's machines
     network_bytes: float = 0  # The same as `link_bytes`, between machines of eight GPUs

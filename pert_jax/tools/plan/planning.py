@@ -29,7 +29,7 @@ Plan = dict[str, Any]
 _MEMORY_KEYS = ("microbatch_size", "fsdp", "remat")
 _USABLE = 0.9  # Of a chip's memory, when guessing at settings that fit
 _MEMORY_ERROR = 0.3  # The most that the arithmetic is known to differ from the compiler
-_TOKENS_PER_CORE = 2.6e6  # A second, through the input pipeline: docs/plan.md has the method.
+_TOKENS_PER_CORE = 2.6e6  # A second, through the input pipeline (docs/measurements.md)
 _BYTES_PER_TOKEN, _MOST_BYTES_READ = 4, 32 << 20
 _METHODS = {
     "compiler": "These are the TPU compiler's estimates, not measurements. The times leave out "
