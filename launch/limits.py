@@ -1,4 +1,4 @@
-"""The limit of every wait, in minutes. docs/tpu.md lists them."""
+"""The limit of every wait, in minutes."""
 
 from __future__ import annotations
 

@@ -7,6 +7,7 @@ changed. docs/code.md lists the formats.
 import contextlib
 import copy
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -20,6 +21,15 @@ _CLASSES_BY_TASK = {  # Format 1 stored only the task.
     "word_order": "BertForTokenClassification",
     "qa": "BertForQuestionAnswering",
 }
+_TOKENIZER = r"(tokenizer\.json|tokenizer_config\.json|vocab\.txt|sentencepiece\.model)"
+_BY_FORMAT = {
+    "hf": rf"{_TOKENIZER}|(model|pointer_head|heads)\.safetensors",
+    "orbax": rf"tokenizer/{_TOKENIZER}|params/.*",
+}
+_IN_ANY_FORMAT = (
+    r"onnx/model(_quantized)?\.onnx(\.data)?"
+    r"|(modules|sentence_bert_config|config_sentence_transformers|(1_Pooling/)?config)\.json"
+)
 
 
 def run_config(stored: Json) -> Json:
@@ -53,6 +63,11 @@ def export_manifest(stored: Json) -> Json:
     has_pointer = manifest["spec"]["task"] == "perlm"
     manifest.setdefault("head_files", ["pointer_head.safetensors"] * has_pointer)
     return manifest
+
+
+def is_exported_file(name: str, export_format: str) -> bool:
+    """An export of formats 1 to 3 does not list its files, so they are known by their names."""
+    return bool(re.fullmatch(f"{_BY_FORMAT[export_format]}|{_IN_ANY_FORMAT}", name))
 
 
 def settings(stored: Json, hidden: int = 0) -> Json:

@@ -5,12 +5,12 @@ Wherever that is cut short, the old or the new export is whole, and the user's o
 
 import hashlib
 import os
-import re
 import shutil
 from typing import Any
 
 import numpy as np
 
+from pert_jax import legacy
 from pert_jax.errors import InputError, PertError
 from pert_jax.formats import onnx_format, orbax_format, transformers_format, transformers_names
 from pert_jax.formats.model import MANIFEST_KEY, SavedModel
@@ -22,16 +22,6 @@ from pert_jax.runtime.console import say
 from pert_jax.runtime.run_layout import CONFIG_FILE
 
 _CARD_FILE = "README.md"
-# A released export does not list its files, so they are known by their names.
-_TOKENIZER = r"(tokenizer\.json|tokenizer_config\.json|vocab\.txt|sentencepiece\.model)"
-_BY_FORMAT = {
-    "hf": rf"{_TOKENIZER}|(model|pointer_head|heads)\.safetensors",
-    "orbax": rf"tokenizer/{_TOKENIZER}|params/.*",
-}
-_IN_ANY_FORMAT = (
-    r"onnx/model(_quantized)?\.onnx(\.data)?"
-    r"|(modules|sentence_bert_config|config_sentence_transformers|(1_Pooling/)?config)\.json"
-)
 
 
 def export(
@@ -120,8 +110,7 @@ def _own_files(folder: storage.Path) -> set[str]:
     if "files" in manifest:
         own, is_our_card = set(manifest["files"]), _card_checksum(folder) == manifest["card"]
     else:
-        usual = f"{_BY_FORMAT[manifest['format']]}|{_IN_ANY_FORMAT}"
-        own = {name for name in present if re.fullmatch(usual, name)}
+        own = {name for name in present if legacy.is_exported_file(name, manifest["format"])}
         is_our_card = card.exists() and b"exported by pert_jax" in card.read_bytes()
     return present & (own | {_CARD_FILE} if is_our_card else own - {_CARD_FILE})
 

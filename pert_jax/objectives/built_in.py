@@ -11,20 +11,22 @@ from pert_jax.objectives.perlm_variants import PerlmVariants
 from pert_jax.settings.pretraining import PretrainSettings
 from pert_jax.training.criterion import check_choice
 
-OBJECTIVES: dict[str, Callable[[PretrainSettings], Objective]] = {
-    "perlm": lambda settings: PerlmVariants(settings.perlm),  # By default this is plain `Perlm`.
-    "mlm": lambda settings: Mlm(settings.mlm),
-    "perlm+mlm": lambda settings: PerlmMlm(
+_MAKERS: dict[type[Objective], Callable[[PretrainSettings], Objective]] = {
+    # With its keys at their defaults, `PerlmVariants` is the plain `Perlm` of perlm.py.
+    PerlmVariants: lambda settings: PerlmVariants(settings.perlm),
+    Mlm: lambda settings: Mlm(settings.mlm),
+    PerlmMlm: lambda settings: PerlmMlm(
         PerlmVariants(settings.perlm), Mlm(settings.mlm), settings.perlm_mlm
     ),
-    "mac": lambda settings: Mac(
+    Mac: lambda settings: Mac(
         settings.mlm,
         settings.mac.synonyms,
         settings.mac.embeddings or settings.init_from,
         settings.data.encoding,
     ),
-    "distill": lambda settings: Distill(settings.teacher),
+    Distill: lambda settings: Distill(settings.teacher),
 }
+OBJECTIVES = {kind.name: make for kind, make in _MAKERS.items()}
 
 
 def objective_of(settings: PretrainSettings) -> Objective:
@@ -35,6 +37,4 @@ def objective_of(settings: PretrainSettings) -> Objective:
 
 def unused_keys(objective: Objective) -> set[str]:
     """The config keys and sections that belong to other objectives."""
-    return {key for each in (PerlmMlm, Mac, Distill) for key in each.own_keys} - {
-        *objective.own_keys
-    }
+    return {key for each in _MAKERS for key in each.own_keys} - {*objective.own_keys}

@@ -10,8 +10,8 @@ import numpy as np
 import scipy
 from flax import traverse_util
 
-from pert_jax.data.sequences import Sequences
 from pert_jax.data import store
+from pert_jax.data.sequences import Sequences
 from pert_jax.formats.model import SavedModel
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.families import family_of
