@@ -18,7 +18,7 @@ from pert_jax.model.architecture import Architecture
 from pert_jax.objectives.built_in import OBJECTIVES, objective_of, unused_keys
 from pert_jax.objectives.objective import Objective
 from pert_jax.pretraining import batches, defaults, messages
-from pert_jax.pretraining.held_out import held_out_evaluations
+from pert_jax.pretraining.held_out import HeldOut, held_out_evaluations
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import say
 from pert_jax.settings import keys
@@ -45,9 +45,12 @@ def pretrain(
     evaluators: Sequence[Evaluator] = (),
     probe: "Probe | None" = None,
 ) -> Scores:
-    """Trains in `folder`, or resumes there. Returns the last line of metrics.jsonl."""
+    """Trains in `folder`, or resumes there. Returns the last line of metrics.jsonl.
+
+    The last three arguments are optional additions: the user's code, and a task to track.
+    """
     objective, mesh = objective_of(settings), hosts.start_job(settings)
-    with RunFolder.claimed(folder) as home:
+    with RunFolder.claimed(folder) as home:  # `home` knows what the folder already holds.
         # 1. The config. A run that has begun refuses a change that would spoil its checkpoints.
         if not home.has_started:
             check_own_name(settings.objective, OBJECTIVES)
@@ -55,7 +58,7 @@ def pretrain(
         home.check_settings(settings, objective.name)
         start = starting_point(settings, objective, home)
 
-        # 2. The corpus. The leader tokenises and packs it once, and then every host opens it.
+        # 2. The corpus. Host 0, the leader, tokenises and packs it. The others then open its work.
         lengths, where = curriculum(settings, objective).lengths, folder / CORPUS_FOLDER
         data = probe.corpus_settings(where) if probe else settings.data
         opening = functools.partial(open_corpus, data, lengths, start.tokenizer, where)
@@ -65,6 +68,7 @@ def pretrain(
         if not home.has_started:
             settings = defaults.cut_to_max_epochs(settings, len(corpus.full_length))
         stages = stages_of(settings, objective, corpus)
+        # A batch is read in lanes, so that each host reads only its own part of a large corpus.
         lanes = home.lanes or corpus.lane_count(settings.train.batch_size)
 
         # 3. The model: its jitted step, its first weights, its batches and its evaluations.
@@ -72,7 +76,8 @@ def pretrain(
         asked, settings = settings, dataclasses.replace(settings, train=run.trainer.settings)
         home.check_schedule(settings, run.steps)
         tokenizer = corpus.tokenizer()
-        evaluations = held_out_evaluations(settings, objective, corpus, run.trainer)
+        held_out = held_out_evaluations(settings, objective, corpus, run.trainer)
+        evaluations = list[Evaluation](held_out)
         if probe:
             evaluation, chosen = probe.evaluation(spec.architecture, tokenizer, start)
             evaluations.append(evaluation)
@@ -81,6 +86,7 @@ def pretrain(
         for evaluation in evaluations:
             evaluation.at_start = settings.eval_at_start
 
+        # config.json records the worked-out settings, and a fingerprint of all that the run reads.
         inputs = {"data": corpus.fingerprint, **objective.fingerprints(tokenizer)}
         hosts.require_same(inputs, "what the objective reads")
         hosts.require_same(start.fingerprints, "the model at init_from")
@@ -89,7 +95,7 @@ def pretrain(
         keys.say_chosen(asked, settings)
         messages.announce(run.trainer, corpus, stages)
         if not home.has_started:
-            _compile_and_check(run, objective, corpus)
+            _compile_and_check(run, objective, held_out[0])
 
         # 4. The loop. It takes steps, and between them runs the hooks that are due, in this order.
         run.loss_watch = LossWatch()
@@ -128,11 +134,15 @@ def make_run(
     spec = _spec(settings, objective, config, start.trained_positions)
     objective = objective.with_token_entropy(token_entropy(sequences))
     trainer = make_trainer(settings, objective, config, stages[-1].last_step, mesh)
+    first_weights = trainer.model, spec, tokenizer, settings.seed, sequences
     run = Run(
         trainer,
-        functools.partial(start.params, trainer.model, spec, tokenizer, settings.seed, sequences),
-        functools.partial(batches.training, settings, objective, corpus, stages, mesh, lanes),
-        {stage.last_step: batches.abstract(objective, stage, mesh) for stage in stages},
+        initial_params=functools.partial(start.params, *first_weights),
+        # These come from data/pipeline.py, which calls `objective.corrupt` on each.
+        batches=functools.partial(
+            batches.training, settings, objective, corpus, stages, mesh, lanes
+        ),
+        stages={stage.last_step: batches.abstract(objective, stage, mesh) for stage in stages},
     )
     return run, spec
 
@@ -210,10 +220,10 @@ def _spec(
     )
 
 
-def _compile_and_check(run: Run, objective: Objective, corpus: PackedCorpus) -> None:
-    """The compiler works in the background, while TensorFlow starts and the weights are drawn."""
+def _compile_and_check(run: Run, objective: Objective, held_out: HeldOut) -> None:
+    """Compiles in the background, while the held-out text is read and `corrupt` is checked."""
     try:
         for batch in run.stages.values():
             run.trainer.compile(batch)
     finally:  # A faulty `corrupt` is the likelier cause of a failure to compile, so it is reported.
-        batches.check_corruption(objective, corpus)
+        batches.step_inputs(objective, held_out.batches(run.trainer)[0])

@@ -40,6 +40,15 @@ def shared_programs():
         yield
 
 
+@pytest.fixture
+def unshared(monkeypatch):
+    """For a test that counts compilations."""
+    import sharing
+
+    for name in ("STEPS", "FORWARDS"):
+        monkeypatch.setattr(sharing, name, {})
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """The public corpora and task sets, kept beside the checkout and not in it."""

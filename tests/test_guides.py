@@ -53,6 +53,7 @@ def test_the_walk_throughs_run(toy, tmp_path, monkeypatch):
     Path("vocab.txt").symlink_to(toy.vocabulary)
     Path("corpus").mkdir()
     Path("corpus/text.txt").write_text(corpus_text(), encoding="utf-8")
+    Path("new-text.txt").write_text(corpus_text(seed=1), encoding="utf-8")
     for name in ("train.tsv", "dev.tsv"):
         Path(name).write_text("sentence\tlabel\na cat\tcat\na dog\tdog\n")
     for name in ("pairs.jsonl", "test.jsonl"):

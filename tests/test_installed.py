@@ -8,7 +8,7 @@ import tomllib
 import pytest
 import transformers
 from packaging.requirements import Requirement
-from toy_runs import ROOT, Process, flags
+from toy_runs import FRESH, ROOT, Process, flags
 
 
 def pip(*arguments):
@@ -41,7 +41,7 @@ def test_it_pretrains_and_exports(tmp_path, monkeypatch, source):
 
     def python(*arguments):
         site = str(tmp_path / "site")
-        return Process(tmp_path / "log", python=arguments, PYTHONPATH=site).expect()
+        return Process(tmp_path / "log", python=arguments, PYTHONPATH=site, launcher=FRESH).expect()
 
     assert python("-c", "import pert_jax; print(pert_jax.__file__)").startswith(str(tmp_path))
     python("site/bin/pert-jax", "train", "--config=tiny", *flags(train__steps=2, model__hidden=32))

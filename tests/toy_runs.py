@@ -15,6 +15,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from forking import Forked
 
 from pert_jax.__main__ import dispatch
 from pert_jax.formats.opening import open_model
@@ -26,6 +27,7 @@ from pert_jax.training import loop
 
 ROOT = Path(__file__).resolve().parents[1]
 INPUTS = ROOT / "tests/inputs"  # Small files as other tools write them
+FRESH = ("env",)
 CHINESE = ["我喜欢吃苹果。", "今天天气很好。", "语言模型可以学习词语的顺序。", "他在北京大学工作。"]
 CHOICES = [
     ["The", "A", "One", "That"],
@@ -82,14 +84,22 @@ def run(*arguments):
 
 
 class Process:
-    """A command in a process of its own, with stdout and stderr in `log`."""
+    """A command in a process of its own, with stdout and stderr in `log`.
+
+    It is forked, unless it is a script or has a `launcher`.
+    `FRESH` is the launcher for a test of start-up.
+    """
 
     def __init__(self, log, *arguments, python=("-m", "pert_jax"), launcher=(), **environment):
-        self.log = log
+        self.log, arguments = log, [*python, *map(str, arguments)]
+        environment = os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"} | environment
         with open(log, "wb") as output:
+            if not launcher and python[0] in ("-m", "-c"):
+                self.process = Forked(arguments, environment, log)
+                return
             self.process = subprocess.Popen(
-                [*launcher, sys.executable, *python, *map(str, arguments)],
-                env=os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"} | environment,
+                [*launcher, sys.executable, *arguments],
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,

@@ -10,8 +10,10 @@
     shown       c  a  b  d
     target      1  2  0          The original token of slot 0, a, now sits at position 1.
 
-A "slot" is a selected position. Several examples are packed into each sequence, and `segment_ids`
-tells them apart. perlm_variants.py adds the paper's ablations to this class.
+A "slot" is a selected position. `positions` lists a sequence's k slots from left to right.
+Several examples are packed into each sequence, and `segment_ids` tells them apart.
+A run uses the subclass in perlm_variants.py, which adds the paper's ablations, and which has a
+shuffle of its own for vocabularies of bytes. Otherwise it runs exactly this code.
 Shapes: b batch, n tokens, k slots, d hidden.
 """
 
@@ -43,7 +45,7 @@ from pert_jax.training.criterion import Totals, cross_entropy, total
 
 @dataclasses.dataclass(frozen=True)
 class Perlm(Objective):
-    """`corrupt` runs on the host, in tf.data. `loss` runs on the devices, in the jitted step."""
+    """data/pipeline.py calls `corrupt` on the host, and training/step.py calls `loss`."""
 
     name, own_keys = "perlm", ("perlm",)
     settings: PerlmSettings  # rate=0.15, span_weights=(0.4, 0.3, 0.2, 0.1), keep=0.1
@@ -98,10 +100,11 @@ class Perlm(Objective):
 
 
 def random_cycles(groups_bk: Tensor, moves_bk: Tensor, draw_bk: Tensor) -> Tensor:
-    """The shuffle. Returns [b, k] the slot that each slot's token goes to.
+    """The shuffle. Returns [b, k] the slot that each slot's token goes to, as an index below k.
 
     The moving slots of a group are put in a random order. Each token goes to the next slot in that
     order, and the last to the first. So every one really moves, unless it is alone in its group.
+    The paper does not say how it shuffles, so this cycle is our choice.
     """
     order_bk = random_order(groups_bk, moves_bk, draw_bk)
     rank_k = tf.range(groups_bk.shape[1])
@@ -132,7 +135,7 @@ class PointerHead(Head):
 
     def __init__(self, size: Architecture, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.dense = linear(size.hidden, size.hidden, dtype, rngs)
-        # At a gain of 1, the first logits are so sharp that training can stay at chance.
+        # This gain is our choice. At 1, the first logits are so sharp that training can stall.
         self.norm = layer_norm(size, dtype, rngs, gain=size.hidden**-0.5)
         self.has_position_bias = family_of(size).head_layout.has_absolute_positions
         if self.has_position_bias:
@@ -180,7 +183,7 @@ def slot_totals(logits_bkn: jax.Array, answers_bk: jax.Array, batch: Batch) -> T
     }
 
 
-# The paper ends here. What follows is for encoders without absolute positions, such as ModernBERT.
+# What follows is not in the paper. It is for encoders with no absolute positions, as ModernBERT.
 
 _NEAR_OFFSETS = range(-2, 3)
 

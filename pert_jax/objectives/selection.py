@@ -8,7 +8,7 @@ For one example of N tokens, the method is:
    tokens past floor(rate * N).
 
 tf.data runs this on a whole batch of packed examples at once, so the loops below are cumulative
-sums. tests/objectives/plain_perlm.py has the same method as plain Python loops.
+sums. Read tests/objectives/plain_perlm.py first: it is the same method as plain Python loops.
 Shapes: b batch, n tokens, k slots, s spans of a sequence.
 """
 
@@ -32,7 +32,12 @@ def select(
     starts_span = _cut_into_spans(layout, length_draw, span_weights)
 
     # Think of each example's text as laid out again, with its spans in their random order.
-    # A token is selected if its word then ends within the example's budget.
+    # A token is selected if its word then ends within the example's budget:
+    #     spans, in their random order    [sat] [the hedge-hog] [down]
+    #     word_end, in tokens               1     2      4        5
+    # With a budget of 3 tokens, "sat" and "the" are selected.
+
+    # `text_before` counts the text tokens before each index of the flattened batch.
     text_before = tf.concat([[0], tf.cumsum(tf.reshape(as_int(layout.is_text), [-1]))], 0)
     word, word_starts = runs(layout.starts_word)
     word_end = tf.gather(tf.gather(text_before, word_starts[1:]), word)
@@ -101,6 +106,7 @@ def _shift_to_random_order(
 
     Distances count text tokens, as `text_before` does for each index of the flattened batch.
     """
+    # List each sequence's spans, and sort the list by example and then at random.
     span, span_starts = runs(starts_span)
     counts_b1 = tf.reduce_sum(as_int(starts_span), 1, keepdims=True)
     columns_s = tf.range(tf.maximum(tf.reduce_max(counts_b1), 1))
@@ -110,6 +116,7 @@ def _shift_to_random_order(
     order_bs = random_order(examples_bs, exists_bs, draw[:, : tf.size(columns_s)])
     spans_bs = tf.gather(spans_bs, order_bs, batch_dims=1)
 
+    # A span's new start is the sum of the sizes of the spans before it in that list.
     old_start = tf.gather(text_before, span_starts)
     sizes_bs = tf.gather(old_start[1:] - old_start[:-1], spans_bs) * as_int(exists_bs)
     new_start = tf.math.unsorted_segment_max(

@@ -30,7 +30,7 @@ _SAMPLE_LENGTHS = range(30, 130)  # Long enough to have moves, short enough to r
 
 def held_out_evaluations(
     settings: PretrainSettings, objective: Objective, corpus: PackedCorpus, trainer: Trainer
-) -> list[Evaluation]:
+) -> "list[HeldOut]":
     """Returns one for the whole corpus, and in a mixture one more for each source."""
     loss = trainer.jit(lambda model, batch: trainer.criterion.loss(model, batch, NO_DROPOUT))
     held_out = functools.partial(HeldOut, settings, objective, corpus.tokenizer(), loss)
@@ -58,7 +58,7 @@ class HeldOut(Evaluation):
         """Shows the model's answers on the first examples of a readable length."""
         if self.name != "eval":
             return ""
-        batch, mesh = self._batches(run.trainer)[0], run.trainer.mesh
+        batch, mesh = self.batches(run.trainer)[0], run.trainer.mesh
         answer = run.trainer.jit(self._objective.answers)
         inputs = shard_batch(batches.step_inputs(self._objective, batch), mesh)
         answers = jax.device_get(answer(run.state.params, inputs))
@@ -71,11 +71,12 @@ class HeldOut(Evaluation):
         return "Held-out text. " + examples.render(chosen, self._tokenizer, sys.stderr)
 
     def _scores(self, run: Run) -> Scores:
-        inputs = (batches.step_inputs(self._objective, x) for x in self._batches(run.trainer))
+        inputs = (batches.step_inputs(self._objective, x) for x in self.batches(run.trainer))
         totals = (self._loss(run.state.params, shard_batch(x, run.trainer.mesh)) for x in inputs)
         return metrics.mean_scores(map(jax.device_get, totals))
 
-    def _batches(self, trainer: Trainer) -> list[pipeline.Batch]:
+    def batches(self, trainer: Trainer) -> list[pipeline.Batch]:
+        """Returns this host's rows, which are corrupted only once."""
         if not self._corrupted:
             mesh, sequences = trainer.mesh, self._sequences
             at_once = mesh.size * trainer.microbatch_size(sequences.seq_len)

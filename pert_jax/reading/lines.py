@@ -27,7 +27,7 @@ STDIN = "-"
 LONGEST_LINE = 200_000_000  # In characters. It also limits a JSON value that spans lines.
 # fsspec's own list of suffixes has .zip, of which it would silently read only the first member.
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
-_BUFFER_BYTES = 1 << 20
+_BUFFER_BYTES, _FIRST_LINES = 1 << 20, 10
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _INVALID = "\udcff"  # No valid text has it.
 
@@ -50,8 +50,8 @@ def read_lines(
     number, length = 1, 0
     with _open_text(name, encoding, part) as file:
         while line := file.readline(longest or LONGEST_LINE + 1):
-            # UTF-16 with no byte order mark may pass as UTF-8, with a NUL at its first line end.
-            if _INVALID in line or (number <= 2 and "\0" in line):
+            # UTF-16 with no byte order mark may pass as UTF-8, but its first lines have NULs.
+            if _INVALID in line or (number <= _FIRST_LINES and "\0" in line):
                 raise _not_text(name, number, file.encoding)
             if length + len(line) > LONGEST_LINE:
                 raise InputError(

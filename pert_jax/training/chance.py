@@ -29,6 +29,12 @@ class StopAtChance(Hook):
     def __init__(self, run: Run, settings: Mapping[str, Any]) -> None:
         self._settings, self._earliest = settings, min(run.step + _WINDOW, run.steps)
 
+    def start(self, run: Run) -> None:
+        if isinstance(
+            run.failure, LearntNothing
+        ):  # A rollback has undone the steps that showed it.
+            run.failure = None
+
     def is_due(self, run: Run) -> bool:
         return bool(run.log.rows) and run.log.rows[-1]["step"] == run.step and not run.is_finished
 

@@ -68,7 +68,11 @@ def read(folder: storage.Path, step: int, layouts: Mapping[str, Any]) -> Checkpo
             notes = json.loads((local / _NOTES / "metadata").read_bytes())
             if notes.pop(_HAS_CHECKSUMS, False) and not is_checked:
                 raise ValueError(f"{CHECKSUMS_FILE} is missing")
-            trees = {name: read_tree(local / name, layout) for name, layout in layouts.items()}
+            # An optimiser's stored state may also cover weights that are frozen.
+            trees = {
+                name: read_tree(local / name, layout, may_hold_more=name == "optimizer")
+                for name, layout in layouts.items()
+            }
     return Checkpoint(step, notes, trees)
 
 
@@ -104,10 +108,10 @@ def set_aside(folder: storage.Path, step: int) -> storage.Path:
     return target
 
 
-def read_tree(folder: storage.Path, layout: Any = None) -> Any:
+def read_tree(folder: storage.Path, layout: Any = None, may_hold_more: bool = False) -> Any:
     """Returns NumPy arrays. `folder` is local, and its path has no glob characters."""
     with legacy.merged_checkpoint(folder, _tree_handler().finalize) as whole:
-        return _restore(whole, layout)
+        return _restore(whole, layout, may_hold_more)
 
 
 @contextlib.contextmanager
@@ -135,12 +139,11 @@ def _tree_handler() -> ocp.PyTreeCheckpointHandler:
     return ocp.PyTreeCheckpointHandler(multiprocessing_options=_alone())
 
 
-def _restore(folder: storage.Path, layout: Any) -> Any:
+def _restore(folder: storage.Path, layout: Any, may_hold_more: bool = False) -> Any:
     handler, as_numpy = _tree_handler(), ocp.RestoreArgs(restore_type=np.ndarray)
     leaves = handler.metadata(folder).tree if layout is None else layout
-    # A checkpoint may also hold an optimiser's state for weights that are frozen.
     arguments = jax.tree.map(lambda _: as_numpy, leaves)
-    wanted = ocp.args.PyTreeRestore(layout, arguments, partial_restore=layout is not None)
+    wanted = ocp.args.PyTreeRestore(layout, arguments, partial_restore=may_hold_more)
     return handler.restore(folder, args=wanted)
 
 

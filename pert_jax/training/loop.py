@@ -4,6 +4,7 @@ import contextlib
 import signal
 import threading
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from concurrent import futures
 
@@ -24,9 +25,14 @@ _MOST_NON_FINITE_IN_A_ROW = 10
 
 
 def train(run: Run, hooks: Sequence[Hook]) -> None:
-    """Trains from `run.step` to the last step. Raises `Interrupted` if it must stop before that."""
+    """Trains from `run.step` to the last step. Raises `Interrupted` if it must stop before that.
+
+    To resume, the caller first restores the run with `Checkpointing.resume`, in recording.py.
+    """
     if run.is_finished:
         return
+    if run.step == 0:
+        run.initialise()
     with _stopping_on_signals(run.stop_requested):
         while True:
             try:
@@ -34,6 +40,7 @@ def train(run: Run, hooks: Sequence[Hook]) -> None:
                     _take_steps(run, hooks)
                 break
             except Collapsed as collapse:
+                traceback.clear_frames(collapse.__traceback__)  # They may hold the ruined state.
                 if not any(hook.roll_back(run, collapse) for hook in hooks):
                     raise
     _raise_if_stopped(run)
@@ -104,10 +111,8 @@ def _read_step(run: Run, hooks: Sequence[Hook], step: int, output: StepOutput) -
 
 @contextlib.contextmanager
 def _started(run: Run, hooks: Sequence[Hook]) -> Iterator[None]:
-    """Makes the first state if there is none, starts the hooks, and closes them at the end."""
+    """Starts the hooks, and closes them however the attempt ends."""
     run.batch_shape, run.scores, run.non_finite_in_a_row, run.is_stopping = (), {}, 0, False
-    if run.step == 0:
-        run.state = run.trainer.initial_state(run.initial_params())
     closing = contextlib.ExitStack()
     for hook in reversed(hooks):
         closing.callback(hook.close)

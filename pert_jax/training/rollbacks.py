@@ -71,6 +71,8 @@ class CollapseGuard(Hook):
             raise
         del run.state  # The devices may not have room for two.
         self._saver.restore(found)
+        if not found:
+            run.initialise()
         return True
 
     def record(self) -> None:

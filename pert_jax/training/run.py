@@ -56,6 +56,9 @@ class Run:
         """After a step that was not finite, the weights may be finite but ruined."""
         return not self.non_finite_in_a_row or self.is_finished
 
+    def initialise(self) -> None:
+        self.state = self.trainer.initial_state(self.initial_params())
+
     def is_multiple(self, period: int) -> bool:
         return period > 0 and self.step % period == 0
 

@@ -48,6 +48,7 @@ class StepOutput(NamedTuple):
 class Trainer:
     """The jitted step of one model, loss and optimiser on one mesh. It holds no changing state.
 
+    The `criterion` is the objective or the task, which supplies the heads and the loss.
     With a `full_length`, a microbatch of shorter sequences holds proportionally more of them.
     """
 

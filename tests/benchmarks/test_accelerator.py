@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from toy_runs import Process, flags, overrides
+from toy_runs import FRESH, Process, flags, overrides
 
 from benchmarks.accelerator import stored_batches
 from benchmarks.accelerator.__main__ import main
@@ -43,7 +43,9 @@ def test_stored_batches_are_whole_and_another_config_is_refused(stored):
 @pytest.mark.slow
 def test_it_times_five_steps_and_trains_without_tensorflow(stored, tmp_path):
     arguments = ["run", stored, *SMALL, *flags(train__microbatch_size=2), "--most-steps=20"]
-    output = Process(tmp_path / "log", *arguments, python=("-c", WITHOUT_TENSORFLOW)).expect()
+    output = Process(
+        tmp_path / "log", *arguments, python=("-c", WITHOUT_TENSORFLOW), launcher=FRESH
+    ).expect()
     rows = re.findall(r"^\| (base\S*) \| ([\w ]+) \| [\d,]+ \|", output, re.MULTILINE)
     berts = [(x, y) for x in ("base", "base:fast") for y in ("pert_jax", "plain JAX")]
     assert rows == [*berts, ("base:modern", "pert_jax")]

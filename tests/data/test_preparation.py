@@ -14,7 +14,7 @@ import corpus_formats
 import numpy as np
 import pytest
 import sentencepiece
-from toy_runs import Process, corpus_text, run, write_vocabulary
+from toy_runs import FRESH, Process, corpus_text, run, write_vocabulary
 
 from pert_jax.data import packing, preparation, store, tokenizing
 from pert_jax.data.corpus import open_corpus
@@ -345,7 +345,9 @@ def test_wikipedia_packs_with_little_padding(shared_data, tmp_path, language, na
 
 def test_the_command_works_in_the_c_locale(toy, tmp_path):
     arguments = ["prepare", *toy.config(), f"--out={tmp_path / 'c'}"]
-    output = Process(tmp_path / "log", *arguments, LC_ALL="C", PYTHONCOERCECLOCALE="0").expect()
+    output = Process(
+        tmp_path / "log", *arguments, LC_ALL="C", PYTHONCOERCECLOCALE="0", launcher=FRESH
+    ).expect()
     assert "40 documents" in output and "0.00% [UNK]" in output and "tokens per word" in output
     run("prepare", *toy.config(), f"--out={tmp_path / 'utf8'}")
     first, second = (json.loads((tmp_path / d / store.MANIFEST).read_text()) for d in ("c", "utf8"))

@@ -186,7 +186,7 @@ def test_a_restart_prefers_its_own_checkpoint_to_init_from(toy, copy, tmp_path):
     assert np.array_equal(weights(tmp_path / "run"), expected)
 
 
-def test_encode_seldom_compiles_and_never_cuts_silently(toy):
+def test_encode_seldom_compiles_and_never_cuts_silently(toy, unshared):
     model = pert_jax.load(toy.run)
     texts = ["the " * count for count in range(0, 120, 3)]
     one_by_one = [model.encode([text])[0] for text in texts]

@@ -16,12 +16,17 @@ from pert_jax.model.attention import MASKED
 from pert_jax.model.dropout import Dropout
 from pert_jax.model.initialisation import fresh_params
 from pert_jax.model.model import ModelDef
+from pert_jax.objectives.perlm import slot_totals
+
+
+def totals_of(logits, batch):
+    return slot_totals(logits, batch["targets"], batch)
 
 
 def forward(params, batch, dtype=jnp.float32):
     def logits(params):
         model = ModelDef(SIZE, PERLM.heads, dtype).bind(params)
-        return PERLM.logits(model, model.encode(batch), batch, Dropout())
+        return PERLM.point(model, model.encode(batch), batch, Dropout())
 
     return jax.jit(logits)(params)
 
@@ -32,7 +37,7 @@ def tensors_of(params):
 
 
 def pointer_logits(params, rows, length):
-    return forward(params, collate(rows, length))["position"][0]
+    return forward(params, collate(rows, length))[0]
 
 
 def pytorch_tensors(params):
@@ -74,9 +79,7 @@ def test_the_loss_and_its_gradient_follow_the_formula():
     expected = layers.cross_entropy(logits, torch.tensor(targets), reduction="sum")
     expected.backward()
 
-    summed = jax.value_and_grad(
-        lambda params: PERLM.totals(forward(params, batch), batch)["loss"][0]
-    )
+    summed = jax.value_and_grad(lambda params: totals_of(forward(params, batch), batch)["loss"][0])
     loss, gradients = summed(params)
     assert loss == pytest.approx(expected.item(), rel=1e-5)
     for name, gradient in tensors_of(gradients).items():
@@ -99,7 +102,7 @@ def test_padding_and_packing_change_nothing():
 def test_moved_and_kept_tokens_are_scored_apart():
     batch = collate([[(np.arange(10), np.array([1, 2, 3, 4]), np.array([2, 3, 1, 4]))]], 16)
     at_itself = jnp.where(np.arange(16) < 10, jax.nn.one_hot(batch["positions"], 16), MASKED)
-    totals = PERLM.totals({"position": at_itself}, batch)
+    totals = totals_of(at_itself, batch)
     assert (totals["moved_accuracy"], totals["kept_accuracy"]) == ((0, 3), (1, 1))
     assert totals["chance_accuracy"][0] == pytest.approx(0.3)
 
@@ -107,8 +110,7 @@ def test_moved_and_kept_tokens_are_scored_apart():
 def test_bfloat16_is_close_to_float32():
     batch, params = collate([[example(30, 4), example(14, 3)]], 64), random_params()
     rough, exact = (
-        forward(params, batch, dtype=dtype)["position"][0, :7]
-        for dtype in (jnp.bfloat16, jnp.float32)
+        forward(params, batch, dtype=dtype)[0, :7] for dtype in (jnp.bfloat16, jnp.float32)
     )
     np.testing.assert_allclose(rough, exact, atol=0.05)
 
@@ -123,7 +125,7 @@ def test_degenerate_rows_stay_finite_in_bfloat16():
     batch = collate(rows, 16)
 
     def loss(params):
-        return PERLM.totals(forward(params, batch, dtype=jnp.bfloat16), batch)["loss"][0]
+        return totals_of(forward(params, batch, dtype=jnp.bfloat16), batch)["loss"][0]
 
     values = jax.value_and_grad(loss)(fresh_params(ModelDef(SIZE, PERLM.heads), 0, "bert", 64))
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(values))
@@ -132,7 +134,7 @@ def test_degenerate_rows_stay_finite_in_bfloat16():
 @pytest.mark.parametrize("init", ["bert", "neighbour"])
 def test_the_first_loss_is_near_chance(init):
     batch = collate([[example(64, 8, seed)] for seed in range(4)], 64)
-    loss, count = PERLM.totals(
+    loss, count = totals_of(
         forward(fresh_params(ModelDef(SIZE, PERLM.heads), 0, init, 64), batch), batch
     )["loss"]
     assert loss / count == pytest.approx(np.log(64), abs=0.7)

@@ -109,7 +109,7 @@ def test_the_pointers_answers_are_the_same_anywhere_in_8192_positions():
 
     def logits(batch):
         bound = model.bind(params)
-        return PERLM.logits(bound, bound.encode(batch), batch, Dropout())["position"][0]
+        return PERLM.point(bound, bound.encode(batch), batch, Dropout())[0]
 
     late = collate([[second, first]], 64)
     late["position_ids"] += 8100

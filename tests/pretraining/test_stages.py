@@ -121,7 +121,7 @@ def test_the_log_and_the_report_cover_every_stage(staged, tmp_path):
 
 @pytest.mark.parametrize(("step", "compilations"), [(2, 3), (3, 2), (4, 2)])
 def test_a_resume_is_exact_around_a_boundary_and_each_stage_compiles_once(
-    toy, staged, tmp_path, caplog, step, compilations
+    toy, staged, unshared, tmp_path, caplog, step, compilations
 ):
     folder = copy_at_step(staged, tmp_path / "run", step)
     with jax.log_compiles():

@@ -130,5 +130,5 @@ def test_a_bucket_is_read_like_a_disk(bucket, monkeypatch):
 
 
 def test_a_stray_nul_in_a_crawl_does_not_stop_the_reading(tmp_path):
-    (tmp_path / "crawl.txt").write_bytes(b"one\ntwo\nth\0ree\n")
-    assert lines.read_text(tmp_path / "crawl.txt") == "one\ntwo\nth\0ree\n"
+    (tmp_path / "crawl.txt").write_bytes(b"one\n" * 20 + b"t\0wo\n")
+    assert lines.read_text(tmp_path / "crawl.txt") == "one\n" * 20 + "t\0wo\n"

@@ -6,7 +6,7 @@ import os
 import jax
 import numpy as np
 import pytest
-from toy_runs import Process, flags, overrides, run
+from toy_runs import FRESH, Process, flags, overrides, run
 
 from pert_jax.errors import InputError
 from pert_jax.model.families import new_architecture
@@ -39,7 +39,7 @@ def plan(request, tmp_path, by_arithmetic):
             output = by_arithmetic("tiny", tpu, *arguments)
         else:
             command = ["plan", "--config=tiny", f"--tpu={tpu}", *arguments]
-            output = Process(tmp_path / "log", *command).expect()
+            output = Process(tmp_path / "log", *command, launcher=FRESH).expect()
         found = json.loads(output.splitlines()[-1])
         assert found["method"] == request.param
         return found
@@ -157,7 +157,7 @@ loop = jax.jit(lambda x: jax.lax.scan(lambda y, _: (y @ x, None), x, length=30)[
 seconds = tpu_compiler.estimate(loop, (x,), chip).seconds
 assert 0.7 < 30 * 2 * 4096**3 / seconds / chip.chip.peak_flops < 1, seconds
 """
-    Process(tmp_path / "log", python=("-c", script)).expect()
+    Process(tmp_path / "log", python=("-c", script), launcher=FRESH).expect()
 
 
 def test_a_loop_that_counts_in_twos_makes_half_the_trips():
@@ -210,6 +210,6 @@ def test_slice_names():
 @pytest.mark.parametrize("devices", [[], ["/dev/accel0"]])
 def test_libtpu_may_ask_the_metadata_server_only_beside_a_tpu(monkeypatch, devices):
     monkeypatch.setattr(os, "environ", {})
-    monkeypatch.setattr(process.machine, "has_tpu", lambda: bool(devices))
+    monkeypatch.setattr(process, "has_tpu", lambda: bool(devices))
     process.skip_absent_tpu()
     assert ("TPU_SKIP_MDS_QUERY" in os.environ) == (not devices)

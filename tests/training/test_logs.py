@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from toy_runs import Process, before_each_step, metrics, poison, run
+from toy_runs import FRESH, Process, before_each_step, metrics, poison, run
 
 from pert_jax.errors import InputError
 from pert_jax.tokenization.tokenizer import SPECIAL_TOKENS
@@ -52,7 +52,14 @@ def main(argv):
 command.run(main)
 """
     for flags, environment in ([], {}), (["--debug"], {}), ([], {"PERT_JAX_DEBUG": "1"}):
-        job = Process(tmp_path / "log", *flags, "absent.json", python=("-c", script), **environment)
+        job = Process(
+            tmp_path / "log",
+            *flags,
+            "absent.json",
+            python=("-c", script),
+            **environment,
+            launcher=FRESH,
+        )
         *earlier, last = job.expect(2).splitlines()
         assert last.startswith("Error: ") and bool(earlier) == bool(flags or environment)
         assert not earlier or all(x in job.output for x in ("library speaks", "FileNotFoundError"))

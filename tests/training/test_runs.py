@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toy_runs import (
+    FRESH,
     Process,
     before_each_step,
     corpus_text,
@@ -65,7 +66,7 @@ def test_killed_during_a_save_it_ends_bit_identical(toy, tmp_path):
     assert steps_in(folder) == [7] and len(os.listdir(folder / "checkpoints")) == 2
     with open(folder / "metrics.jsonl", "a") as file:
         file.write('{"step": 1')  # As a kill in the middle of a line leaves it
-    output = Process(tmp_path / "log", *toy.train(folder)).expect()
+    output = Process(tmp_path / "log", *toy.train(folder), launcher=FRESH).expect()
     assert "Resuming from step 7" in output and "restored:" in output
     assert "tensorflow" not in output.lower() and "warning" not in output.lower()
     assert float(output.partition(" epochs")[0].rpartition(" ")[2]) > 2
@@ -260,3 +261,12 @@ def test_a_run_stores_only_the_keys_of_its_own_objective(toy, tmp_path, capsys):
     assert "perlm" in config and not {"mlm", "mac", "perlm_mlm", "teacher"} & config.keys()
     run(*toy.train(shutil.copytree(toy.run, tmp_path / "run"), mlm__rate=0.3))
     assert "perlm does not read mlm.rate" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("names", ["a", "abc"])
+def test_a_checkpoint_with_other_weights_than_the_model_is_refused(tmp_path, names):
+    folder, weight = storage.path(tmp_path), np.ones(2)
+    stored = checkpoint_files.Checkpoint(1, {}, {"params": dict.fromkeys("ab", weight)})
+    checkpoint_files.write(folder, stored)
+    with pytest.raises(checkpoint_files.Damaged):
+        checkpoint_files.read(folder, 1, {"params": dict.fromkeys(names, weight)})

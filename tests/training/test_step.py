@@ -1,9 +1,12 @@
 """However a step is split, it is the same step."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import optax
 import pytest
+import sharing
 from flax import traverse_util
 from small_models import (
     PERLM,
@@ -21,6 +24,7 @@ from pert_jax.settings.common import TrainSettings
 from pert_jax.training.hardware import peak_flops
 from pert_jax.training.mesh import make_mesh, shard_batch
 from pert_jax.training.optimizer import Schedule, make_optimizer
+from pert_jax.training.step import Trainer
 
 
 def optimizer_of(**settings):
@@ -67,6 +71,16 @@ def test_the_step_compiles_once_donates_its_state_and_redraws_dropout(plain):
     plain.step(after, batch)
     assert losses[0] == losses[1] != losses[2]
     assert len(plain._compiled) == 1
+
+
+def test_another_rate_length_or_seed_gives_the_same_program(plain):
+    """So a sweep compiles once, and tests may share their steps."""
+    changes = dict.fromkeys(sharing.NOT_TRACED, 7) | {"warmup": 0.5, "profile_steps": (1, 2)}
+    settings = dataclasses.replace(plain.settings, **changes)
+    other = Trainer(SIZE, PERLM, settings, plain.mesh, steps=99, dropout=0.1, seed=5)
+    batch = shard_batch(uneven_batch(), plain.mesh)
+    first, second = (x.jitted_step.lower(*x.abstract_arguments(batch)) for x in (plain, other))
+    assert first.as_text() == second.as_text()
 
 
 def test_a_frozen_encoder_halves_the_flops_and_has_no_optimiser_state(plain):

@@ -218,7 +218,7 @@ class Study:
 
     def _best_rate(self, name: str, rate: float | None, loss_at: Callable[[float], float]) -> float:
         assert rate is not None, "A study's settings refuse an unset rate."
-        rates = [rate * factor for factor in self.settings.rate_factors]
+        rates = sorted(rate * factor for factor in self.settings.rate_factors)
         if len(rates) == 1:
             return rates[0]
         return self._cached(f"{name}-rate", best_rate, rates, self.settings.rate_widenings, loss_at)

@@ -39,7 +39,7 @@ def _stages(
     start, mesh = pretrain.starting_point(settings, objective), make_mesh()
     lanes = corpus.lane_count(settings.train.batch_size)
     run, _ = pretrain.make_run(settings, objective, start, corpus, stages, mesh, lanes)
-    run.state = run.trainer.initial_state(run.initial_params())
+    run.initialise()
 
     def take_steps(batches: Iterator[dict[str, np.ndarray]]) -> None:
         for batch in itertools.islice(batches, _STEPS_PER_ROUND):
