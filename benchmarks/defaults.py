@@ -31,6 +31,7 @@ MODELS = {
 # The rule was fitted to none of them.
 SETS = {
     "QQP": ("classify", "classification/qqp-sample", "dev.jsonl", "train.jsonl"),
+    "CoLA": ("classify", "classification/cola", "dev.jsonl", "train.jsonl"),
     "SICK": (
         *("regress", "regression/sick", "SICK_trial.txt"),
         *("SICK_train.txt", "SICK_test_annotated.txt"),
@@ -43,14 +44,17 @@ _CLOSE = 0.02
 
 
 def small_rows(folders: Folders) -> Iterator[Row]:
-    for model, labels, name in itertools.product(("BERT-Tiny", "tiny:modern"), (500, 5000), SETS):
+    models, names = ("BERT-Tiny", "tiny:modern"), ("QQP", "SICK", "bc5cdr")
+    for model, labels, name in itertools.product(models, (500, 5000), names):
         yield Sweep(folders, model, name, labels).row()
 
 
 def six_layer_rows(folders: Folders) -> Iterator[Row]:
-    for labels, name in itertools.product((500, 5000), SETS):
-        yield Sweep(folders, "MiniLM", name, labels).row()
-    yield Sweep(folders, "DistilBERT", "QQP", 500).row()
+    # CoLA's sentences are short, so a sweep with 5,000 labels takes a third as long as on QQP.
+    for labels, classes in ((500, "QQP"), (5000, "CoLA")):
+        for name in (classes, "SICK", "bc5cdr"):
+            yield Sweep(folders, "MiniLM", name, labels).row()
+    yield Sweep(folders, "DistilBERT", "SICK", 500).row()
 
 
 def adapting_rows(folders: Folders) -> Iterator[Row]:

@@ -160,7 +160,7 @@ def test_adapt_keeps_the_published_head_and_logs_before_and_after(
     said, logged = capsys.readouterr().err, metrics(tmp_path / "run")
     assert (
         "with a new pointer head and its own masked-token head" in said
-        and "before    after" in said
+        and "before   after" in said
     )
     assert [line["step"] for line in logged if "probe/accuracy" in line] == [0, 4, 8]
     trained = metrics(export.parent / "run")[-1]
