@@ -216,7 +216,8 @@ def main():
             soak.kill_all()
     soak.check(disturbed[0] == undisturbed[0], "the weights differ")
     print(f"After {len(faults)} faults and {soak.steps:,} steps, the weights are bit-identical.")
-    soak.check(all(row in undisturbed[1] for row in disturbed[1]), "the metrics differ")
+    differing = [row["step"] for row in disturbed[1] if row not in undisturbed[1]]
+    soak.check(not differing, f"the metrics differ at steps {differing}")
     print(f"So are the metrics: {len(disturbed[1]):,} lines of {len(undisturbed[1]):,}.")
 
 

@@ -56,9 +56,9 @@ def _take_steps(run: Run, hooks: Sequence[Hook]) -> None:
             output = _start_step(run, next(batches))
             running.append((run.step, output))
             # Reading a step's output waits for it. So that the devices stay busy, the newest step
-            # is left running, unless a hook is about to need it.
-            must_wait = run.is_finished or any(hook.is_due(run) for hook in hooks)
-            while len(running) > (0 if must_wait else 1):
+            # is left running, unless a hook is about to need it. Reading a step can make a hook
+            # due, by bringing a request to stop, so they are asked again after each.
+            while len(running) > (0 if run.is_finished or any(h.is_due(run) for h in hooks) else 1):
                 _read_step(run, hooks, *running.pop(0))
                 progress.update(run.step - len(running), _status(run))
             for hook in hooks:

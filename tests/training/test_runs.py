@@ -86,6 +86,18 @@ def test_a_signal_saves_and_the_same_command_continues(toy, tmp_path, monkeypatc
     assert np.array_equal(weights(tmp_path), weights(toy.run))
 
 
+def test_a_stop_between_two_logged_lines_loses_no_step_s_loss(toy, tmp_path, monkeypatch):
+    """No hook is due at steps 2 and 3, so step 3 is running when step 2 brings the request."""
+    stopped, straight = tmp_path / "stopped", tmp_path / "straight"
+    keys = {"train__log_every": 10}
+    with monkeypatch.context() as patch, pytest.raises(Interrupted, match="Saved step 3"):
+        before_each_step(patch, lambda step, _: step == 2 and signal.raise_signal(signal.SIGTERM))
+        run(*toy.train(stopped, **keys))
+    for folder in (stopped, straight):
+        run(*toy.train(folder, **keys))
+    assert metrics(stopped) == metrics(straight)
+
+
 def test_a_signal_in_the_last_step_is_not_lost(toy, tmp_path, monkeypatch):
     def interrupt(step, _):
         if step == 20:
