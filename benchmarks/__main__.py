@@ -26,6 +26,8 @@ _BENCHMARKS = {  # Each is imported only when it runs, since some need PyTorch.
     "length-zh": "full_length:chinese_rows",
     "modern-en": "modern_recipe:english_rows",
     "modern-zh": "modern_recipe:chinese_rows",
+    "pairs": "pairs:rows",
+    "schedules": "schedules:rows",
     "adapt": "adapting:tiny_rows",
     "adapt-six-layers": "adapting:six_layer_rows",
     "adapt-batches": "defaults:adapting_rows",
@@ -45,6 +47,8 @@ _BENCHMARKS = {  # Each is imported only when it runs, since some need PyTorch.
     "pipeline": "input_speed:pipeline_rows",
     "feeding": "input_speed:feeding_rows",
     "prepare": "input_speed:preparation_rows",
+    "cleaning": "cleaning:rows",
+    "cleaning-large": "cleaning:larger_rows",
     "tpu": "estimates:cycle_rows",
     "slices": "estimates:slice_rows",
 }

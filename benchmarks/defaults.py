@@ -4,10 +4,9 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
-from pathlib import Path
 
 from benchmarks.measuring import BERT_TINY, Folders, Row, pretraining
-from benchmarks.training_runs import final_scores, seeds_row
+from benchmarks.training_runs import final_scores, seeds_row, short_run
 from pert_jax.errors import Diverged
 from pert_jax.finetuning.defaults import evaluation_period
 from pert_jax.finetuning.run import Finetuning
@@ -136,10 +135,7 @@ class Sweep:
         return max(seen, key=job.main_score.signed_score)[job.main_score.name]
 
 
-def _own_model(folders: Folders) -> Path:
+def _own_model(folders: Folders) -> storage.Path:
     """Returns the run folder of `tiny:modern` after 10M tokens of English Wikipedia."""
-    run = folders.work / "defaults-tiny-modern"
-    keys = {"data.source": folders.corpus("en"), "data.seq_len": 128, "train.batch_size": 16}
-    keys |= {"train.steps": 4800, "train.learning_rate": 3e-3}
-    final_scores(pretraining("tiny:modern", keys), run)
-    return run
+    keys = {"data.seq_len": 128, "train.batch_size": 16, "train.steps": 4800}
+    return short_run(folders, "tiny:modern", keys)

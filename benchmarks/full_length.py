@@ -54,7 +54,8 @@ def _rows(folders: Folders, language: str) -> Iterator[Row]:
 
     def seconds_by_length() -> list[tuple[int, float]]:
         timed = settings(*shipped)
-        return list(step_seconds([timed], opened(timed))[0].items())
+        lengths = curriculum(timed, objective_of(timed)).lengths
+        return list(zip(lengths, step_seconds([timed], opened(timed))[0], strict=True))
 
     # The times are stored, so that a resumed benchmark finds the runs that it started.
     per_step = dict(storage.remembered(storage.path(home / "step-seconds.json"), seconds_by_length))

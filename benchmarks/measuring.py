@@ -53,9 +53,13 @@ class Row:
 
 
 def pretraining(name: str, keys: Mapping[str, Any]) -> PretrainSettings:
-    """BERTs are measured with the paper's objective, and a peer at chance is a result too."""
+    """BERTs are measured with the paper's objective, and a peer at chance is a result too.
+
+    These runs measure one change each, so they leave out `wsd` and the matching loss.
+    """
     is_bert = name.removesuffix(":fast") in ("tiny", "mini", "base", "large")
-    shared = {"stop_at_chance": False} | ({"objective": "perlm"} if is_bert else {})
+    shared = {"stop_at_chance": False, "train.schedule": "linear", "matching.weight": 0}
+    shared |= {"objective": "perlm"} if is_bert else {}
     rate = {"train.learning_rate": TUNED_RATES[name]} if name in TUNED_RATES else {}
     return load_settings(PretrainSettings, name, {**shared, **rate, **keys})
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from pert_jax.data.stages import Stage
+from pert_jax.data.phases import Phase
 from pert_jax.model.families import new_architecture
 from pert_jax.model.initialisation import fresh_params
 from pert_jax.model.model import Batch
@@ -18,7 +18,7 @@ from pert_jax.training.mesh import AnyMesh, abstract_mesh, make_mesh, shard_batc
 
 
 def full_length_batch(settings: PretrainSettings, mesh: AnyMesh) -> Batch:
-    stage = Stage(settings.data.seq_len, settings.train.batch_size, 0, 1)
+    stage = Phase(settings.data.seq_len, settings.train.batch_size, 0, 1)
     return batches.abstract(objective_of(settings), stage, mesh)
 
 

@@ -20,7 +20,7 @@ from sentence_transformers.sentence_transformer import losses
 import pert_jax
 from benchmarks.measuring import BERT_TINY, STSB_COLUMNS, Folders, Row
 from pert_jax.data.workers import core_count
-from pert_jax.formats.exporting import export
+from pert_jax.formats.exporting import Export, export
 from pert_jax.runtime import storage
 
 _SEEDS, _RATE, _BATCH, _EPOCHS, _LENGTH = 3, 3e-4, 32, 1, 128
@@ -43,7 +43,7 @@ def trainer_rows(folders: Folders) -> Iterator[Row]:
 def int8_rows(folders: Folders) -> Iterator[Row]:
     """Each sentence is timed alone in both, in turn, from ids to logits."""
     out = folders.work / "sst2-onnx"
-    export(_SST2, None, storage.path(out), "onnx", overwrite=True, int8=True)
+    export(_SST2, None, Export(storage.path(out), "onnx", overwrite=True, int8=True))
     torch.set_num_threads(core_count())
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = core_count()

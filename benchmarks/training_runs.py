@@ -17,6 +17,7 @@ from pert_jax.finetuning.seed_noise import clear_gap
 from pert_jax.objectives.built_in import objective_of
 from pert_jax.pretrain import curriculum
 from pert_jax.runtime import storage
+from pert_jax.settings.loading import load as load_settings
 from pert_jax.settings.pretraining import PretrainSettings
 from pert_jax.tools.preparing import prepare_ahead
 from pert_jax.train import train
@@ -52,6 +53,17 @@ def final_scores(settings: PretrainSettings, folder: storage.PathLike) -> dict[s
             return {"eval/loss": math.inf}
 
     return storage.remembered(storage.path(f"{folder}.json"), work)
+
+
+def short_run(
+    folders: Folders, name: str, keys: Mapping[str, Any] | None = None, seed: int = 0
+) -> storage.Path:
+    """Returns the folder of a shipped config's run on English, with only these keys changed."""
+    keys = {**(keys or {}), "seed": seed}
+    parts = [name.replace(":", "-"), *(f"{key}-{value}" for key, value in keys.items())]
+    run, source = storage.path(folders.work / "-".join(parts)), prepared(folders, "en")
+    final_scores(load_settings(PretrainSettings, name, keys | {"data.source": source}), run)
+    return run
 
 
 def fine_tuned(task: str, keys: Mapping[str, Any], folder: storage.PathLike) -> dict[str, Any]:

@@ -5,12 +5,13 @@ python -m pert_jax.train --config=configs/mini.py --config.data.source=corpus/
 
 from ml_collections import ConfigDict
 
-from pert_jax.config import MAX_EPOCHS, apply_variant, pretraining_config
+from pert_jax.config import MATCHING_WEIGHT, MAX_EPOCHS, apply_variant, pretraining_config
 
 
 def get_config(variant: str = "") -> ConfigDict:
     config = pretraining_config()
     config.update(objective="perlm+mlm", max_epochs=MAX_EPOCHS)
+    config.matching.weight = MATCHING_WEIGHT
     config.data.update(vocab_size=16_000, seq_len=128)
     config.model.update(layers=4, hidden=256, heads=4, init="neighbour")
     config.train.update(steps=50_000, batch_size=128, microbatch_size=128)

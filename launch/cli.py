@@ -37,7 +37,7 @@ class Launcher:
 
     def train(self) -> None:
         self.slice.look_up()
-        job_checks.check_job(self.gcloud)
+        self.workers.tracker = job_checks.check_job(self.gcloud)
         self.workers.pack_code()
         Supervisor(self.gcloud, self.slice, self.workers).run()
 
@@ -64,7 +64,7 @@ class Launcher:
 
     def run(self) -> None:
         self.slice.require_active()
-        job_checks.check_job(self.gcloud)
+        self.workers.tracker = job_checks.check_job(self.gcloud)
         self.workers.start()
         say(f"Started. Follow it with: {self._command('logs')} --follow")
 

@@ -16,7 +16,7 @@ import urllib.error
 import urllib.request
 from typing import Any
 
-from launch import limits
+from launch import limits, tracker
 from launch.console import MISTAKE, Exit, say
 from launch.gcloud import Gcloud
 from launch.options import ROOT, Options
@@ -27,10 +27,11 @@ _DATA_KEYS = (
     "data.eval",
     "data.test",
     "data.mixture",
+    "data.exclude",
     "probe.data.train",
     "probe.data.eval",
 )
-_MODEL_KEYS = ("data.tokenizer", "init_from")  # They may also be names on the hub.
+_MODEL_KEYS = ("data.tokenizer", "init_from", "branch_from")  # Most may also be names on the hub.
 _SAFETENSORS = {"model.safetensors", "model.safetensors.index.json"}
 _PICKLES = {"pytorch_model.bin", "pytorch_model.bin.index.json"}
 _CONFIGS = {"config.json", "bert_config.json", "results.json"}
@@ -57,7 +58,8 @@ def check_arguments(options: Options) -> None:
         )
 
 
-def check_job(gcloud: Gcloud) -> None:
+def check_job(gcloud: Gcloud) -> str:
+    """Returns the name of the run's tracker, if it has one."""
     options, notes = gcloud.options, []
     workdir = options.trainer_flag("--workdir").rstrip("/")
     notes.append(_check_bucket(gcloud, f"gs://{workdir.split('/')[2]}"))
@@ -68,11 +70,14 @@ def check_job(gcloud: Gcloud) -> None:
         notes.append(_check_batch(settings["train"]["batch_size"], options))
     for key in (*_DATA_KEYS, *_MODEL_KEYS):
         for name in _paths(options, settings, key):
-            # A run with a checkpoint does without init_from, which may be gone by now.
-            if key != "init_from" or not _listing(gcloud, f"{workdir}/checkpoints/"):
+            # A run with a checkpoint does without its start, which may be gone by now.
+            if not key.endswith("_from") or not _listing(gcloud, f"{workdir}/checkpoints/"):
                 notes.append(_check_path(gcloud, key, name))
     for note in filter(None, notes):
         say(note)
+    flag = options.trainer_flag("--config.train.tracker")
+    tracker.check(name := settings["train"].get("tracker", "") if settings else flag)
+    return name
 
 
 def _check_bucket(gcloud: Gcloud, bucket: str) -> str:
@@ -121,14 +126,20 @@ def _paths(options: Options, settings: dict[str, Any], key: str) -> list[str]:
     if not settings:
         flag = options.trainer_flag(f"--config.{key}")
         names = re.findall(r"""['"]([^'"]*)['"]""", flag) if key == "data.mixture" else [flag]
+        names = flag.split(",") if key == "data.exclude" and flag[:1] not in "([" else names
         return list(filter(None, names))
     value: Any = functools.reduce(lambda group, part: group.get(part, {}), key.split("."), settings)
-    return [name for name, _ in value] if key == "data.mixture" else [value] if value else []
+    if key == "data.mixture":
+        later = (pair for phase in settings.get("phases", ()) for pair in phase.get(key, ()))
+        return list(dict.fromkeys(name for name, _ in (*value, *later)))
+    return value if isinstance(value, list) else [value] if value else []
 
 
 def _check_path(gcloud: Gcloud, key: str, name: str) -> str:
     """Returns a note, or nothing."""
     entries: set[str] | None = None
+    if key in _MODEL_KEYS:
+        name = re.sub(r"@\d+$", "", name)  # A run's step
     is_new_slice = gcloud.options.verb == "train"  # On one made by hand, the user may put files.
     if name.startswith("gs://"):
         entries = _listing(gcloud, name)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import json
 import os
 import shutil
 import signal
@@ -57,6 +58,26 @@ def _install_packages(deadline: float) -> None:
             subprocess.run(command, stdout=log, stderr=log, check=True, timeout=left)
 
 
+def tracker(name: str, seconds: str) -> None:
+    """Takes the tracker's variables, which the launcher has copied here, and installs it."""
+    with _turn(), open("install.log", "ab") as log:
+        with contextlib.suppress(FileNotFoundError):  # A repeated command finds it moved.
+            os.replace(Path.home() / "pert_jax_tracker.json", "tracker.json")
+        os.chmod("tracker.json", 0o600)
+        command = [
+            "uv/bin/uv",
+            "pip",
+            "install",
+            "--python",
+            "venv/bin/python",
+            "-c",
+            "code/requirements.txt",
+        ]
+        command += ["-r", "code/pyproject.toml", "--extra", name]
+        if subprocess.call(command, stdout=log, stderr=log, timeout=float(seconds)):
+            sys.exit(f"{_HOST}: Installing {name} failed. ~/pert_jax/install.log has the cause.")
+
+
 def start(job_id: str, *module_and_arguments: str) -> None:
     with _turn() as turn, open("trainer.lock", "w") as lock:
         if _read("job_id") == job_id:
@@ -78,7 +99,7 @@ def train(turn: str, lock: str, *module_and_arguments: str) -> None:
     trainer = subprocess.Popen(
         [_BASE / "venv/bin/python", "-m", *module_and_arguments],
         cwd="code",
-        env={**os.environ, "PYTHONUNBUFFERED": "1"},
+        env={**os.environ, **json.loads(_read("tracker.json") or "{}"), "PYTHONUNBUFFERED": "1"},
         pass_fds=[int(lock)],
     )
     Path("pids").write_text(f"{os.getpid()} {trainer.pid}")
@@ -197,5 +218,5 @@ if __name__ == "__main__":
     _BASE.mkdir(exist_ok=True)
     os.chdir(_BASE)
     Path("heartbeat").touch()
-    verbs: list[Any] = [install, start, train, stop, report, guard, watch]
+    verbs: list[Any] = [install, tracker, start, train, stop, report, guard, watch]
     {verb.__name__: verb for verb in verbs}[sys.argv[1]](*sys.argv[2:])

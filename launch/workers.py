@@ -10,7 +10,7 @@ import tarfile
 import uuid
 from pathlib import Path
 
-from launch import limits
+from launch import limits, tracker
 from launch.console import FAILED, Exit, say, show
 from launch.gcloud import Answer, Gcloud
 from launch.options import ROOT
@@ -18,6 +18,7 @@ from launch.options import ROOT
 # Without these, ssh waits for ever on a vanished VM or a passphrase prompt.
 _SSH_OPTIONS = ("-oBatchMode=yes", "-oConnectTimeout=15", "-oServerAliveInterval=15")
 _PROGRAM, _ARCHIVE = "pert_jax_worker.py", "pert_jax.tgz"
+_TRACKER_FILE = "pert_jax_tracker.json"
 _CODE = ("pert_jax", "configs", "launch", "requirements*.txt", "pyproject.toml", "README.md")
 _PROGRESS = re.compile(r"train: ([\d,]+)/([\d,]+) steps(.*)")
 _SAVE_POLLS = 10
@@ -39,6 +40,7 @@ class Workers:
         self.trainers: dict[str, Trainer] = {}  # By host name
         self.count, self.progress = 0, ""
         self.new_lines: list[str] = []
+        self.tracker = ""  # The run's train.tracker
         shutil.copy(ROOT / "launch/worker.py", scratch / _PROGRAM)
 
     def pack_code(self) -> None:
@@ -79,10 +81,12 @@ class Workers:
 
     def start(self) -> None:
         module = f"pert_jax.{self._options.trainer}"
+        is_off = self.tracker and not self._set_up_tracker()
         say(f"Starting {module}.")
         self.trainers, self.progress = {}, ""
         # By the id, a worker tells a repeated command from a new one.
         arguments = ["start", uuid.uuid4().hex, module, *self._options.trainer_arguments]
+        arguments += ["--config.train.tracker="] * bool(is_off)
         _insist("Starting the trainer", self._gcloud.retry(lambda: self._call(*arguments)))
 
     def stop(self) -> Answer:
@@ -124,6 +128,17 @@ class Workers:
         ]
         host = min(failed)[2] if failed else ""
         return f"{host} failed first, with: {self.trainers[host].last_words}" if host else ""
+
+    def _set_up_tracker(self) -> bool:
+        """Returns whether it worked. If not, the run goes on without its tracker."""
+        tracker.write_environment(self.tracker, self._scratch / _TRACKER_FILE)
+        install = "tracker", self.tracker, str(60 * limits.INSTALL)
+        answer = self._gcloud.retry(lambda: self._copy(_TRACKER_FILE)) and self._gcloud.retry(
+            lambda: self._call(*install, minutes=limits.INSTALL + limits.SSH)
+        )
+        if not answer:
+            say(f"Warning: {self.tracker} could not be set up, so it is off. {answer.complaint}")
+        return bool(answer)
 
     def _hear(self, host: str, number: int, text: str) -> None:
         trainer = self.trainers.setdefault(host, Trainer())

@@ -9,7 +9,7 @@ from pert_jax.runtime import command
 
 COMMANDS = (
     *("train", "prepare", "show", "export", "finetune"),
-    *("evaluate", "predict", "plan", "report", "study"),
+    *("evaluate", "predict", "plan", "report", "compare", "study"),
 )
 
 

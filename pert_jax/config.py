@@ -14,6 +14,7 @@ from pert_jax.settings.study import StudySettings
 __all__ = ["REQUIRED", "apply_variant", "finetuning_config", "pretraining_config", "study_config"]
 
 MAX_EPOCHS = 40  # As many as BERT had
+MATCHING_WEIGHT = 0.3
 _FAST = {
     "model.init": "neighbour",
     "model.dropout": 0.0,
@@ -23,6 +24,8 @@ _FAST = {
 _FAST_PRETRAINING = {
     "stages": "auto",
     "max_epochs": MAX_EPOCHS,
+    "matching.weight": MATCHING_WEIGHT,
+    "train.schedule": "wsd",
     "train.weight_decay": 0.1,
     "train.position_rate_factor": 0.1,
 }

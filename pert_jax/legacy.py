@@ -45,6 +45,8 @@ def run_config(stored: Json) -> Json:
         config["schedule"] = [stage | {"first_step": 0, "last_step": train["steps"]}] * bool(
             is_known
         )
+    for phase in config["schedule"]:  # Every phase of formats 1 to 3 reads the run's whole corpus.
+        phase.setdefault("mixture", [[config["fingerprints"]["data"], 1.0]])
     return config
 
 
@@ -73,6 +75,8 @@ def is_exported_file(name: str, export_format: str) -> bool:
 def settings(stored: Json, hidden: int = 0) -> Json:
     """Formats 1 to 3 get the values that they trained with. `hidden` is the model's width."""
     found = copy.deepcopy(stored)
+    if "task" not in found:
+        found["data"].setdefault("deduplicate", "none")
     plans = [found] if "task" in found else [found.get(name) for name in _TASK_SECTIONS]
     files = [plan["data"] for plan in plans if plan]
     if any("drop_shared_rows" in each for each in files):  # Format 4 always has it.
@@ -119,16 +123,16 @@ def metrics_row(row: Json) -> Json:
     return row
 
 
-def loss_watch(notes: Json, rows: Sequence[Json], step: int, seq_len: int) -> Json:
+def loss_watch(notes: Json, rows: Sequence[Json], step: int) -> Json:
     """Returns the fields of a checkpoint's `LossWatch`. Format 1 has only the logged means."""
     if "watch" in notes:
-        return notes["watch"]
+        return {name: x for name, x in notes["watch"].items() if name != "seq_len"}
     losses: list[float] = []
     for row in rows:
         if "train/loss" in row:
             losses += [row["train/loss"]] * (row["step"] - len(losses))
     recent = losses[-min(max(len(losses) // 4, 30), 2000) :]
-    watch = {"healthy_step": step, "seq_len": seq_len, "seen": len(losses), "usual": recent}
+    watch = {"healthy_step": step, "seen": len(losses), "usual": recent}
     return watch | {"first": losses[0] if losses else 0.0}
 
 

@@ -52,9 +52,9 @@ def main(argv: Sequence[str]) -> None:
 
 def _render(found: dict[str, Any], chips: Slice) -> str:
     lines = {"Model": found["model"], "Slice": f"{found['tpu']}, {found['chips']} chips"}
-    for number, stage in enumerate(found["stages"], 1):
-        title = f"Stage {number}" if len(found["stages"]) > 1 else "Step"
-        lines[title] = _render_stage(stage)
+    for number, phase in enumerate(found["stages"], 1):
+        title = f"Phase {number}" if len(found["stages"]) > 1 else "Step"
+        lines[title] = _render_phase(phase)
     if found["total_tokens"]:
         lines["Budget"] = f"{found['total_tokens']:,} tokens, {found['total_flops']:.3g} FLOPs"
         if tokens := found["corpus_tokens"]:
@@ -82,15 +82,15 @@ def _render(found: dict[str, Any], chips: Slice) -> str:
     return "\n".join([*(f"{name:13}{value}" for name, value in lines.items()), "", *notes])
 
 
-def _render_stage(stage: dict[str, Any]) -> str:
-    text = f"{stage['steps']:,} steps of " if stage["steps"] else ""
-    text += f"{stage['batch_size']:,} x {stage['seq_len']} tokens"
-    if stage["accumulation_steps"] > 1:
-        text += f" with {stage['accumulation_steps']} accumulation steps"
-    text += f", {stage['flops_per_step'] / 1e12:,.3g} TFLOP"
-    if seconds := stage["estimated_step_seconds"]:
-        text += f", {seconds * 1000:,.1f} ms at {stage['estimated_mfu']:.0%} utilisation"
-        text += f", of which {stage['communication_seconds'] * 1000:,.1f} ms is communication"
+def _render_phase(phase: dict[str, Any]) -> str:
+    text = f"{phase['steps']:,} steps of " if phase["steps"] else ""
+    text += f"{phase['batch_size']:,} x {phase['seq_len']} tokens"
+    if phase["accumulation_steps"] > 1:
+        text += f" with {phase['accumulation_steps']} accumulation steps"
+    text += f", {phase['flops_per_step'] / 1e12:,.3g} TFLOP"
+    if seconds := phase["estimated_step_seconds"]:
+        text += f", {seconds * 1000:,.1f} ms at {phase['estimated_mfu']:.0%} utilisation"
+        text += f", of which {phase['communication_seconds'] * 1000:,.1f} ms is communication"
     return text
 
 

@@ -9,7 +9,8 @@ from typing import Protocol
 from jax.sharding import Mesh
 
 from pert_jax.data.corpus import CORPUS_FOLDER, PackedCorpus, open_corpus, token_entropy
-from pert_jax.data.stages import Curriculum, Stage
+from pert_jax.data.phases import Curriculum, Phase, continued
+from pert_jax.errors import InputError
 from pert_jax.evaluators import Evaluator, as_hooks
 from pert_jax.formats.model import ModelSpec
 from pert_jax.formats.run_folder import RunFolder
@@ -17,7 +18,7 @@ from pert_jax.formats.transformers_names import check_heads
 from pert_jax.model.architecture import Architecture
 from pert_jax.objectives.built_in import OBJECTIVES, objective_of, unused_keys
 from pert_jax.objectives.objective import Objective
-from pert_jax.pretraining import batches, defaults, messages
+from pert_jax.pretraining import batches, branching, defaults, messages
 from pert_jax.pretraining.held_out import HeldOut, held_out_evaluations
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import say
@@ -34,7 +35,9 @@ from pert_jax.training.metrics import Scores
 from pert_jax.training.recording import Checkpointing, FirstWrite, Profiling
 from pert_jax.training.rollbacks import CollapseGuard
 from pert_jax.training.run import Run
+from pert_jax.training.schedule import Schedule
 from pert_jax.training.step import Trainer
+from pert_jax.training.tracking import Tracking, check_installed
 from pert_jax.transfer.starting_point import StartingPoint
 
 
@@ -49,32 +52,30 @@ def pretrain(
 
     The last three arguments are optional additions: the user's code, and a task to track.
     """
+    check_installed(settings.train.tracker)
     objective, mesh = objective_of(settings), hosts.start_job(settings)
     with RunFolder.claimed(folder) as home:  # `home` knows what the folder already holds.
         # 1. The config. A run that has begun refuses a change that would spoil its checkpoints.
         if not home.has_started:
             check_own_name(settings.objective, OBJECTIVES)
-        settings = home.as_begun(keys.leaving_out(settings, unused_keys(objective), objective.name))
+        settings = keys.leaving_out(settings, unused_keys(objective), objective.name)
+        past = branching.history_of(settings, home)  # It is `home`, unless this is a new branch.
+        settings = past.as_begun(settings)
         home.check_settings(settings, objective.name)
-        start = starting_point(settings, objective, home)
+        start = starting_point(settings, objective, past)
 
         # 2. The corpus. Host 0, the leader, tokenises and packs it. The others then open its work.
-        lengths, where = curriculum(settings, objective).lengths, folder / CORPUS_FOLDER
-        data = probe.corpus_settings(where) if probe else settings.data
-        opening = functools.partial(open_corpus, data, lengths, start.tokenizer, where)
-        corpus = hosts.on_leader(opening) or opening(is_ready=True)
-        hosts.require_same(corpus.fingerprint, "the prepared corpus")
-        say(corpus.summary())
-        if not home.has_started:
+        corpus = _open_corpus(settings, objective, start, home, probe)
+        if not past.has_started:
             settings = defaults.cut_to_max_epochs(settings, len(corpus.full_length))
-        stages = stages_of(settings, objective, corpus)
         # A batch is read in lanes, so that each host reads only its own part of a large corpus.
-        lanes = home.lanes or corpus.lane_count(settings.train.batch_size)
+        lanes = past.lanes or corpus.lane_count(settings.train.batch_size)
+        phases, schedule, past = _plan(settings, objective, corpus, home, past)
 
         # 3. The model: its jitted step, its first weights, its batches and its evaluations.
-        run, spec = make_run(settings, objective, start, corpus, stages, mesh, lanes)
+        run, spec = make_run(settings, objective, start, corpus, phases, mesh, lanes)
         asked, settings = settings, dataclasses.replace(settings, train=run.trainer.settings)
-        home.check_schedule(settings, run.steps)
+        run.trainer.schedule = schedule = schedule or run.trainer.schedule
         tokenizer = corpus.tokenizer()
         held_out = held_out_evaluations(settings, objective, corpus, run.trainer)
         evaluations = list[Evaluation](held_out)
@@ -87,30 +88,43 @@ def pretrain(
             evaluation.at_start = settings.eval_at_start
 
         # config.json records the worked-out settings, and a fingerprint of all that the run reads.
-        inputs = {"data": corpus.fingerprint, **objective.fingerprints(tokenizer)}
+        inputs = corpus.fingerprints | objective.fingerprints(tokenizer)
         hosts.require_same(inputs, "what the objective reads")
         hosts.require_same(start.fingerprints, "the model at init_from")
         inputs |= start.fingerprints
-        write_config = home.config_writer(settings, spec, tokenizer, inputs, stages, lanes)
+        kept = {*home.at(past.step).kept_steps}
+        kept |= {schedule.decay_start} if settings.train.schedule == "wsd" else set()
+        tracked_as = home.tracked_as(settings, is_continued=home.step <= past.step)
+        write_config = home.config_writer(
+            *(settings, spec, tokenizer, inputs, schedule, phases),
+            lanes=lanes,
+            kept_steps=sorted(kept),
+            languages=corpus.languages(),
+            tracked_as=tracked_as,
+        )
         keys.say_chosen(asked, settings)
-        messages.announce(run.trainer, corpus, stages)
+        messages.announce(run.trainer, corpus, phases, past.step)
         if not home.has_started:
-            _compile_and_check(run, objective, held_out[0])
+            _compile_and_check(run, past.step, objective, held_out[0])
 
         # 4. The loop. It takes steps, and between them runs the hooks that are due, in this order.
         run.loss_watch = LossWatch()
-        saver = Checkpointing(run, folder)
-        saver.resume()
+        saver = Checkpointing(run, folder, kept_steps=kept)
+        if past.step and not home.has_started:
+            branching.start_branch(past, folder, saver.layouts, write_config)
+        saver.resume(past.step)
+        keep_ending = functools.partial(branching.keep_ending, home, past.step, saver.layouts)
         guard = CollapseGuard(run, saver, settings.collapse_patience, settings.max_rollbacks)
         stop_at_chance = StopAtChance(run, keys.to_json(settings))
         hooks = [
-            FirstWrite(write_config, saver.open, guard.record),
+            FirstWrite(keep_ending, write_config, saver.open, guard.record),
             guard,
             *evaluations,
             Logging(evaluations, callbacks),
             stop_at_chance,
             saver,
             Profiling(folder, settings.train.profile_steps),
+            Tracking(settings, folder, tracked_as),
         ]
         loop.train(run, hooks)
         if error := stop_at_chance.error(run):
@@ -124,7 +138,7 @@ def make_run(
     objective: Objective,
     start: StartingPoint,
     corpus: PackedCorpus,
-    stages: Sequence[Stage],
+    phases: Sequence[Phase],
     mesh: Mesh,
     lanes: int = 1,
 ) -> tuple[Run, ModelSpec]:
@@ -133,16 +147,21 @@ def make_run(
     config = start.architecture(tokenizer)
     spec = _spec(settings, objective, config, start.trained_positions)
     objective = objective.with_token_entropy(token_entropy(sequences))
-    trainer = make_trainer(settings, objective, config, stages[-1].last_step, mesh)
+    trainer = make_trainer(settings, objective, config, phases[-1].last_step, mesh)
     first_weights = trainer.model, spec, tokenizer, settings.seed, sequences
     run = Run(
         trainer,
         initial_params=functools.partial(start.params, *first_weights),
         # These come from data/pipeline.py, which calls `objective.corrupt` on each.
         batches=functools.partial(
-            batches.training, settings, objective, corpus, stages, mesh, lanes
+            batches.training, settings, objective, corpus, phases, mesh, lanes
         ),
-        stages={stage.last_step: batches.abstract(objective, stage, mesh) for stage in stages},
+        phases={
+            each.last_step: batches.abstract(
+                batches.in_phase(settings, objective, each), each, mesh
+            )
+            for each in phases
+        },
     )
     return run, spec
 
@@ -183,16 +202,18 @@ def starting_point(
 
 def curriculum(settings: PretrainSettings, objective: Objective) -> Curriculum:
     seq_len, batch_size = settings.data.seq_len, settings.train.batch_size
-    return Curriculum(settings.stages, seq_len, batch_size, objective.selection_rate)
+    return Curriculum(
+        settings.stages, settings.phases, seq_len, batch_size, objective.selection_rate
+    )
 
 
-def stages_of(
+def phases_of(
     settings: PretrainSettings, objective: Objective, corpus: PackedCorpus
-) -> list[Stage]:
-    """Returns the run's sequence lengths in turn. The paper's recipe has one stage."""
+) -> list[Phase]:
+    """Returns the phases that the settings plan. The paper's recipe has one."""
     train = settings.train
     steps = train.steps or math.ceil(train.epochs * len(corpus.full_length) / train.batch_size)
-    return curriculum(settings, objective).schedule(steps)
+    return list(map(corpus.identified, curriculum(settings, objective).schedule(steps)))
 
 
 class Probe(Protocol):
@@ -205,6 +226,49 @@ class Probe(Protocol):
         self, config: Architecture, tokenizer: Tokenizer, start: StartingPoint
     ) -> tuple[Evaluation, ProbeSettings]:
         """Returns its hook, and its settings with every unset value worked out."""
+
+
+def _open_corpus(
+    settings: PretrainSettings,
+    objective: Objective,
+    start: StartingPoint,
+    home: RunFolder,
+    probe: Probe | None,
+) -> PackedCorpus:
+    # A rollback may return to a phase that the settings no longer plan.
+    earlier = (each.seq_len for each in home.phases if each.first_step < home.step)
+    lengths = sorted({*curriculum(settings, objective).lengths, *earlier})
+    where, others = home.folder / CORPUS_FOLDER, settings.phase_sources
+    data = probe.corpus_settings(where) if probe else settings.data
+    opening = functools.partial(open_corpus, data, lengths, start.tokenizer, where, others=others)
+    corpus = hosts.on_leader(opening) or opening(is_ready=True)
+    hosts.require_same(corpus.fingerprints, "the prepared corpus")
+    say(corpus.summary())
+    return corpus
+
+
+def _plan(
+    settings: PretrainSettings,
+    objective: Objective,
+    corpus: PackedCorpus,
+    home: RunFolder,
+    past: RunFolder,
+) -> tuple[list[Phase], Schedule | None, RunFolder]:
+    """Returns the phases, the learning rates of a run that has a past, and the past it keeps."""
+    phases = phases_of(settings, objective, corpus)
+    if not past.has_started:
+        return phases, None, past
+    steps = phases[-1].last_step
+    if past is not home and past.step >= steps:
+        raise InputError(
+            f"The branch would end at step {steps:,}, and it starts at {past.step:,}. Its steps "
+            "count from its parent's beginning, so raise train.steps."
+        )
+    has_changed, planned = past.check_schedule(settings, steps), Schedule.of(settings.train, steps)
+    if past is home:
+        past = branching.before_decay_if_lengthened(home, planned)
+    done = list(map(corpus.identified, past.phases))
+    return continued(done, phases, past.step), past.continued(planned, has_changed), past
 
 
 def _spec(
@@ -220,10 +284,11 @@ def _spec(
     )
 
 
-def _compile_and_check(run: Run, objective: Objective, held_out: HeldOut) -> None:
+def _compile_and_check(run: Run, step: int, objective: Objective, held_out: HeldOut) -> None:
     """Compiles in the background, while the held-out text is read and `corrupt` is checked."""
     try:
-        for batch in run.stages.values():
-            run.trainer.compile(batch)
+        for last_step, batch in run.phases.items():
+            if last_step > step:
+                run.trainer.compile(batch)
     finally:  # A faulty `corrupt` is the likelier cause of a failure to compile, so it is reported.
         batches.step_inputs(objective, held_out.batches(run.trainer)[0])

@@ -23,6 +23,7 @@ from pert_jax.training.step import Trainer
 # These keys of `train` reach the step only as arguments, or not at all.
 NOT_TRACED = {"steps", "epochs", "learning_rate", "warmup", "max_minutes", "profile_steps"}
 NOT_TRACED |= {"log_every", "eval_every", "checkpoint_every", "keep_checkpoints", "keep_every"}
+NOT_TRACED |= {"schedule", "warmup_steps", "decay", "tracker"}
 
 
 class Unshareable(Exception):
@@ -83,7 +84,7 @@ def share(patch):
         vars(self).update(shared(MODELS, (config, rest, named), built))
 
     def compile_shared(self, batch):
-        shape = batch["input_ids"].shape
+        shape = frozenset((name, x.shape) for name, x in batch.items())
         if shape not in self._compiled:
             arrays = {name: (x.shape, x.dtype) for name, x in batch.items()}
             self._compiled[shape] = shared(STEPS, (self, arrays), lambda: compile_step(self, batch))

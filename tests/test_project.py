@@ -141,6 +141,7 @@ for line in sys.argv[1:]:
         "train --config=tiny | --config.train.steps=-1",
         "finetune --config=ner --config.data.train=a | --config.data.seq_len=1",
         "study | --config.repeats=1",
+        "compare a --suite=glue | --seeds=0",
         "prepare --config=tiny --out=a | --config.data.sorce=a",
         "plan --config=tiny --tpu=v4-8 | --tpu=v4-7",
         "show --workdir=a | --config.perlm.rat=1",

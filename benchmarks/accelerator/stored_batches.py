@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from pert_jax.data import pipeline, stages
+from pert_jax.data import pipeline
 from pert_jax.data.corpus import open_corpus
+from pert_jax.data.phases import Phase
 from pert_jax.errors import InputError
 from pert_jax.objectives.built_in import objective_of
 from pert_jax.pretrain import curriculum, starting_point
@@ -33,7 +34,7 @@ def write(settings: PretrainSettings, source: str, tokens: int, file: Path) -> N
     objective = objective_of(settings)
     start, lengths = starting_point(settings, objective), curriculum(settings, objective).lengths
     schedule = [
-        stages.Stage(length, max(tokens // len(lengths) // length, 1), step, step + 1)
+        Phase(length, max(tokens // len(lengths) // length, 1), step, step + 1)
         for step, length in enumerate(lengths)
     ]
     with tempfile.TemporaryDirectory() as scratch:
@@ -73,7 +74,7 @@ class StoredBatches:
         except (KeyError, ValueError, EOFError, zipfile.BadZipFile):
             raise InputError(f"{file} is not from `prepare` with this config. Run that.") from None
 
-    def training(self, stage: stages.Stage) -> Iterator[Batch]:
+    def training(self, stage: Phase) -> Iterator[Batch]:
         """Sequences repeat, with the same corruption, if the stage needs more than were stored."""
         part, random = self._parts[str(stage.seq_len)], np.random.default_rng(0)
         for _ in range(stage.steps):

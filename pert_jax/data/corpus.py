@@ -2,32 +2,34 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import scipy
 
 from pert_jax.data import packing, preparation, sequences, store
+from pert_jax.data.phases import Pairs, Phase
 from pert_jax.data.sequences import MixedSequences, PackedSequences, Sequences, mixed
-from pert_jax.data.stages import Stage
 from pert_jax.data.store import Store
 from pert_jax.data.workers import Workers
 from pert_jax.errors import InputError
 from pert_jax.runtime import storage
 from pert_jax.settings.pretraining import CorpusSettings
+from pert_jax.tokenization.languages import languages_of
 from pert_jax.tokenization.tokenizer import Tokenizer
 
 CORPUS_FOLDER = "corpus"  # A run's further sources are in corpus-2, corpus-3 and so on.
-_ENTROPY_TOKENS = 1 << 19
+_ENTROPY_TOKENS, _LANGUAGE_ROWS = 1 << 19, 200
 
 
 @dataclasses.dataclass(frozen=True)
 class PackedSource:
     name: str
-    share: float
+    share: float  # It is 0 if only some phases read the source.
     store: Store
-    train: dict[int, PackedSequences]  # The key is a stage's sequence length.
-    eval: PackedSequences  # It has the full length, and is empty if the source is one document.
+    train: dict[int, PackedSequences]  # The key is a phase's sequence length.
+    eval: PackedSequences  # It has the full length, and is empty if no document could be held out.
 
 
 def token_entropy(corpus: Sequences) -> float:
@@ -51,24 +53,56 @@ class PackedCorpus:
 
     @property
     def fingerprint(self) -> str:
-        """Identifies what training reads."""
-        if len(self.sources) == 1:
-            return self.sources[0].store.fingerprint
-        whole = sum(each.share for each in self.sources)
-        parts = [[each.store.fingerprint, f"{each.share / whole:.9f}"] for each in self.sources]
-        return preparation.digest(parts)
+        """Identifies what `data.source` or `data.mixture` holds."""
+        parts = [[name, f"{share:.9f}"] for name, share in self._own_mixture]
+        return preparation.digest(parts) if parts[1:] else parts[0][0]
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """Identifies all that training reads."""
+        others = (each.store.fingerprint for each in self.sources if not each.share)
+        named = {f"corpus {number} of the phases": x for number, x in enumerate(others, 1)}
+        return {"data": self.fingerprint, **named}
+
+    @property
+    def _own_mixture(self) -> Pairs:
+        return _normalised([(x.store.fingerprint, x.share) for x in self.sources if x.share])
+
+    def identified(self, phase: Phase) -> Phase:
+        """Returns the phase with the fingerprints of its sources in place of their names."""
+        by_name = {each.name: each.store.fingerprint for each in self.sources}
+        mixture = _normalised([(by_name.get(name, name), share) for name, share in phase.mixture])
+        is_own = mixture in ((), ((self.fingerprint, 1),))
+        return dataclasses.replace(phase, mixture=self._own_mixture if is_own else mixture)
+
+    def sequences(self, phase: Phase, tokens_read: Mapping[str, int]) -> Sequences:
+        """Returns what an `identified` phase reads, after so many tokens of each source."""
+        packed = {each.store.fingerprint: each.train[phase.seq_len] for each in self.sources}
+        sources = [
+            dataclasses.replace(packed[x], already_read=tokens_read.get(x, 0) // phase.seq_len)
+            for x, _ in phase.mixture
+        ]
+        return mixed(sources, [share for _, share in phase.mixture])
 
     def lane_count(self, batch_size: int) -> int:
         """If a source had fewer blocks than lanes, they would all keep reading the same few."""
         fewest = min(len(each.train[self.eval.seq_len].blocks) for each in self.sources)
         return min(batch_size, sequences.MOST_LANES) if fewest >= sequences.MOST_LANES else 1
 
-    def epochs(self, stage: Stage) -> np.ndarray:
-        """Returns how often the stage reads each source."""
-        train = self.train[stage.seq_len]
-        weights = train.weights if isinstance(train, MixedSequences) else np.ones(1)
-        sizes = [len(each.train[stage.seq_len]) for each in self.sources]
-        return stage.steps * stage.batch_size * weights / sizes
+    def epochs(self, phase: Phase) -> np.ndarray:
+        """Returns how often an `identified` phase reads each source."""
+        packed = [each.train[phase.seq_len] for each in self.sources]
+        shares = [dict(phase.mixture).get(each.store.fingerprint, 0) for each in self.sources]
+        weights = MixedSequences(packed, shares).weights
+        return phase.steps * phase.batch_size * weights / list(map(len, packed))
+
+    def languages(self) -> list[str]:
+        found = set[str]()
+        for source in self.sources:
+            rows = next(source.train[self.eval.seq_len].batches(0, _LANGUAGE_ROWS))
+            ids = (row[row & store.TEXT > 0] & store.ID_MASK for row in rows)
+            found.update(languages_of(self.tokenizer().pipeline.decode(x.tolist()) for x in ids))
+        return sorted(found)
 
     def summary(self) -> str:
         lines = []
@@ -82,6 +116,12 @@ class PackedCorpus:
         return "\n".join(lines)
 
 
+def _normalised(mixture: Sequence[tuple[str, float]]) -> Pairs:
+    whole = sum(share for _, share in mixture)
+    # Shares that already add up to 1 stay as they are, so doing this twice changes nothing.
+    return tuple((name, x if math.isclose(whole, 1) else x / whole) for name, x in mixture)
+
+
 def open_corpus(
     data: CorpusSettings,
     lengths: Sequence[int],
@@ -89,17 +129,20 @@ def open_corpus(
     folder: storage.Path,
     is_ready: bool = False,
     workers: Workers = Workers(),  # noqa: B008
+    others: Sequence[str] = (),
 ) -> PackedCorpus:
-    """Opens the sources, packed at `data.seq_len` and at `lengths`.
+    """Opens the sources and the `others` of some phases, packed at `data.seq_len` and `lengths`.
 
     A prepared folder is only read, and raw text is prepared in or beside `folder`. `is_ready` says
     that another host has made the same call, so raw text is not read again.
     """
-    homes = _homes(data, folder)
+    *homes, eval_home = _homes(len(data.sources) + len(others), folder)
     if len(data.sources) > 1:
         tokenizer = tokenizer or _shared_tokenizer(data, homes)
-    sources = []
-    for (name, share), home in zip(data.sources, homes, strict=False):
+    sources = list[PackedSource]()
+    for (name, share), home in zip([*data.sources, *((x, 0) for x in others)], homes, strict=True):
+        if sources and not tokenizer:
+            tokenizer = sources[0].store.tokenizer()
         opened, home = _open_store(data, name, tokenizer, home, is_ready, workers)
         packed = functools.partial(packing.open_sequences, opened, spare=home, workers=workers)
         train = {n: packed(n, split="train") for n in sorted({*lengths, data.seq_len})}
@@ -107,7 +150,7 @@ def open_corpus(
     if not data.eval:
         return PackedCorpus(sources, None)
     tokenizer = sources[0].store.tokenizer()
-    return PackedCorpus(sources, open_held_out(data, data.eval, tokenizer, homes[-1], is_ready))
+    return PackedCorpus(sources, open_held_out(data, data.eval, tokenizer, eval_home, is_ready))
 
 
 def open_held_out(
@@ -118,6 +161,7 @@ def open_held_out(
     is_ready: bool = False,
 ) -> PackedSequences:
     """Opens all of the corpus `name` as held-out text."""
+    data = dataclasses.replace(data, deduplicate="none", exclude=())
     opened, home = _open_store(data, name, tokenizer, home, is_ready, Workers())
     return packing.open_sequences(opened, data.seq_len, home)
 
@@ -139,6 +183,7 @@ def _open_store(
                 f"{tokenizer.fingerprint}). Prepare it again with this run's, or leave "
                 "data.tokenizer and init_from out."
             )
+        preparation.check_cleaning(opened, data)
         return opened, home.with_name(f"{home.name}-packed")
     if is_ready:
         return Store.open(home), home
@@ -151,7 +196,7 @@ def as_prepared(data: CorpusSettings, folder: storage.Path) -> CorpusSettings:
     names = [*(name for name, _ in data.sources), data.eval]
     *sources, own_eval = (
         str(home) if name and not store.is_store(name) and store.is_store(home) else name
-        for name, home in zip(names, _homes(data, folder), strict=True)
+        for name, home in zip(names, _homes(len(data.sources), folder), strict=True)
     )
     if not data.mixture:
         return dataclasses.replace(data, source=sources[0], eval=own_eval)
@@ -159,9 +204,9 @@ def as_prepared(data: CorpusSettings, folder: storage.Path) -> CorpusSettings:
     return dataclasses.replace(data, mixture=mixture, eval=own_eval)
 
 
-def _homes(data: CorpusSettings, folder: storage.Path) -> list[storage.Path]:
+def _homes(sources: int, folder: storage.Path) -> list[storage.Path]:
     """Returns the folder of each source, and then that of `data.eval`."""
-    endings = ["", *(f"-{number}" for number in range(2, len(data.sources) + 1)), "-eval"]
+    endings = ["", *(f"-{number}" for number in range(2, sources + 1)), "-eval"]
     return [folder.with_name(folder.name + ending) for ending in endings]
 
 

@@ -30,6 +30,7 @@ class PackedSequences:
     seq_len: int
     padding: float
     part: range | None = None  # A lane reads only these sequences of each epoch.
+    already_read: int = 0  # Earlier phases have read so many sequences, over all lanes.
 
     def __len__(self) -> int:
         return int(self._lengths.sum())
@@ -58,7 +59,7 @@ class PackedSequences:
     def _windows(self, seed: int, first: int) -> Iterator[tuple[np.ndarray, list[int], slice]]:
         """Yields each shuffle window's blocks, its seed, and the sequences to take from it."""
         part, count = self.part or range(len(self)), len(self.blocks)
-        first_epoch, skip = divmod(first, len(part))
+        first_epoch, skip = divmod(first + self.already_read * len(part) // len(self), len(part))
         windows = count if self.part else math.ceil(count / _BLOCKS_PER_WINDOW)
         # The first windows take the blocks that are left over.
         numbers = np.arange(windows + 1)
@@ -143,8 +144,8 @@ Sequences = PackedSequences | MixedSequences
 
 
 def mixed(sources: Sequence[PackedSequences], shares: Sequence[float]) -> Sequences:
-    """Mixes the sources that are not empty."""
-    kept = [(each, share) for each, share in zip(sources, shares, strict=True) if each]
+    """Mixes the sources that have both text and a share."""
+    kept = [(each, share) for each, share in zip(sources, shares, strict=True) if each and share]
     if len(kept) < 2:
         return kept[0][0] if kept else sources[0]
     return MixedSequences([each for each, _ in kept], [share for _, share in kept])
@@ -155,9 +156,11 @@ def _batched(sequences: Iterator[np.ndarray], batch_size: int) -> Iterator[np.nd
         yield np.array(list(itertools.islice(sequences, batch_size)))
 
 
-def lane_starts(count: int, batch_size: int, parts: int = 1) -> list[int]:
-    """Returns each lane's first row, in a stage whose batch has `parts * batch_size` rows."""
-    return [parts * (lane * batch_size // count) for lane in range(count)]
+def lane_starts(count: int, batch_size: int, usual_size: int) -> list[int]:
+    """Returns each lane's first row. A multiple of the usual batch is cut in the same ratios."""
+    parts = 1 if batch_size % usual_size else batch_size // usual_size
+    starts = (parts * (lane * (batch_size // parts) // count) for lane in range(count))
+    return list(dict.fromkeys(starts))  # A batch may have fewer rows than there are lanes.
 
 
 def rows_by_lane(

@@ -1,7 +1,8 @@
 """The two passes that turn documents into a store's tokens.
 
-`Tokenize` writes each work item's tokens. `Merge` cuts that stream into blocks at fixed places, so
-a store's bytes depend neither on its source's format nor on how the work was shared out.
+`Tokenize` writes each work item's tokens, and describes its documents for cleaning.py. `Merge`
+drops some, and cuts the rest into blocks at fixed places. So a store's bytes depend neither on its
+source's format nor on how the work was shared out.
 """
 
 import dataclasses
@@ -13,7 +14,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from pert_jax.data import store
+from pert_jax.data import cleaning, store
+from pert_jax.data.cleaning import Fate
+from pert_jax.data.exclusion import Passages
 from pert_jax.data.store import Blocks
 from pert_jax.data.workers import Counts, Pass, Workers
 from pert_jax.errors import InputError
@@ -28,6 +31,7 @@ Item = list[Span] | list[str]  # A work item is parts of files to read, or docum
 CHUNK_BYTES = 2 << 20  # This much text is tokenised at once.
 BLOCK_TOKENS = 1 << 19  # A document belongs to the block in which it starts.
 BLOCKS_PER_FILE = 64
+TOKENS, DESCRIPTIONS = store.SPLITS  # The first pass writes these two kinds of block in turn.
 _HELD_OUT = 1 << 30  # This flag marks held-out tokens until `Merge` separates the splits.
 _TOKENS_TO_JUDGE_UNKNOWNS = 20_000_000
 
@@ -58,7 +62,11 @@ def chunks(documents: Iterable[str]) -> Iterator[list[str]]:
 
 def text_sum(documents: Iterable[str]) -> int:
     """Returns a checksum that adds up, however the documents are grouped."""
-    return sum(int.from_bytes(hashlib.sha256(each.encode()).digest()[:8]) for each in documents)
+    return sum(map(_digest, documents))
+
+
+def _digest(document: str) -> int:
+    return int.from_bytes(hashlib.sha256(document.encode()).digest()[:8])
 
 
 def document_rank(document: str) -> float:
@@ -86,27 +94,30 @@ class Tokenize(Pass):
     word_separator: str
     max_unk_rate: float
     is_held_out: HoldOut
+    excluded: Passages
 
     def blocks(self, item: Item, counts: Counts) -> store.NewBlocks:
         for documents in chunks(documents_of(self.corpus, item)):
             tokens, owners = self._tokenize(documents)
-            is_held_out = np.array(list(map(self.is_held_out, documents)))[owners]
+            digests = list(map(_digest, documents))
             counts.update(
-                documents=_count(tokens & store.FIRST),
-                eval_documents=_count(tokens[is_held_out] & store.FIRST),
                 tokens=len(tokens),
-                words=_count(tokens & store.WORD),
                 unknown=_count(tokens & store.ID_MASK == self.tokenizer.unk_id),
                 bytes=sum(len(document.encode()) + 2 for document in documents),
-                text_sum=text_sum(documents),
+                text_sum=sum(digests),
             )
-            yield 0, tokens | _HELD_OUT * is_held_out
+            if numbers := owners[tokens & store.FIRST > 0].tolist():  # Some may give no token.
+                texts, digests = [documents[n] for n in numbers], [digests[n] for n in numbers]
+                is_held_out = np.array(list(map(self.is_held_out, texts)))
+                rows = cleaning.describe(tokens, is_held_out, self.excluded.are_in(texts), digests)
+                yield 0, tokens
+                yield 1, rows.astype("<u8").view("<i4")
         counts["dropped_lines"] = self.corpus.dropped_lines
 
     def cache_key(self, item: Item) -> int:
         # It has the settings too, since a cluster's job from an earlier start may still be writing.
         settings = self.tokenizer.fingerprint, self.word_separator, self.is_held_out
-        return text_sum(map(str, (*item, *settings)))
+        return text_sum(map(str, (*item, *settings, self.excluded.fingerprint)))
 
     def review(self, counts: Counts) -> str:
         if counts["tokens"] >= _TOKENS_TO_JUDGE_UNKNOWNS:
@@ -168,37 +179,55 @@ def _count(flags: np.ndarray) -> int:
 class MergedFile:
     number: int
     parts: Blocks  # These blocks of the first pass overlap the file's tokens.
-    start: int  # The first part starts at this token of the stream.
+    fates: list[np.ndarray]  # Each part's [documents] `Fate`
+    start: int  # The first part starts at this token of the stream that is kept.
 
 
-def merged_files(parts: Blocks) -> list[MergedFile]:
-    sizes = parts.entries["size"].astype(np.int64)
+def merged_files(parts: Blocks, fates: list[np.ndarray], sizes: list[int]) -> list[MergedFile]:
+    """Each part keeps so many tokens as `sizes` says."""
     ends, file_tokens = np.cumsum(sizes), BLOCK_TOKENS * BLOCKS_PER_FILE
     files = []
     for number, start in enumerate(range(0, int(ends[-1]), file_tokens)):
         first, last = ends.searchsorted([start, start + file_tokens], side="right")
-        own = Blocks(parts.folder, parts.entries[first : last + 1])
-        files.append(MergedFile(number, own, int(ends[first] - sizes[first])))
+        own, begin = slice(first, last + 1), int(ends[first] - sizes[first])
+        files.append(
+            MergedFile(number, Blocks(parts.folder, parts.entries[own]), fates[own], begin)
+        )
     return files
 
 
+@dataclasses.dataclass
 class Merge(Pass):
+    unk_id: int
+
     def blocks(self, item: MergedFile, counts: Counts) -> store.NewBlocks:
         for block, pieces in itertools.groupby(self._pieces(item), lambda piece: piece[0]):
             if block // BLOCKS_PER_FILE == item.number:
                 tokens = np.concatenate([piece for _, piece in pieces])
                 is_held_out = tokens & _HELD_OUT > 0
+                counts.update(
+                    documents=_count(tokens & store.FIRST),
+                    eval_documents=_count(tokens[is_held_out] & store.FIRST),
+                    tokens=len(tokens),
+                    words=_count(tokens & store.WORD),
+                    unknown=_count(tokens & store.ID_MASK == self.unk_id),
+                )
                 yield 0, tokens[~is_held_out]
                 yield 1, tokens[is_held_out] & ~_HELD_OUT
 
     def cache_key(self, item: MergedFile) -> list[int]:
-        return [item.start, *item.parts.entries["checksum"].tolist()]
+        fates = zlib.crc32(np.concatenate(item.fates).data)
+        return [item.start, fates, *item.parts.entries["checksum"].tolist()]
 
     def _pieces(self, file: MergedFile) -> Iterator[tuple[int, np.ndarray]]:
         """Yields runs of whole documents, each with the number of its block."""
         position = file.start
-        for tokens in map(file.parts.read, range(len(file.parts))):
+        for number, fates in enumerate(file.fates):
+            tokens = file.parts.read(number)
+            lengths = np.diff(np.flatnonzero(tokens & store.FIRST), append=len(tokens))
+            flags = np.where(fates == Fate.HELD_OUT, _HELD_OUT, 0).astype(np.int32)
+            tokens = (tokens | flags.repeat(lengths))[(fates < Fate.EXCLUDED).repeat(lengths)]
             starts = np.flatnonzero(tokens & store.FIRST)
             numbers, firsts = np.unique((position + starts) // BLOCK_TOKENS, return_index=True)
-            yield from zip(numbers.tolist(), np.split(tokens, starts[firsts[1:]]), strict=True)
+            yield from zip(numbers.tolist(), np.split(tokens, starts[firsts[1:]]), strict=False)
             position += len(tokens)

@@ -19,7 +19,7 @@ from pert_jax.finetuning.results import (
     say_tables,
     summarise,
 )
-from pert_jax.finetuning.splits import Splits
+from pert_jax.finetuning.splits import Splits, sample
 from pert_jax.finetuning.task import Examples, Predictions
 from pert_jax.finetuning.tasks import TASKS, task_of, unused_keys
 from pert_jax.finetuning.tuning import Featurised, Tuning
@@ -37,12 +37,14 @@ from pert_jax.runtime.console import say
 from pert_jax.settings.common import SHORTEST_SEQUENCE
 from pert_jax.settings.finetuning import FinetuneSettings
 from pert_jax.settings.keys import leaving_out, say_chosen, with_values
+from pert_jax.tokenization.languages import languages_of
 from pert_jax.training import hosts, loop
 from pert_jax.training.best_weights import BestWeights
 from pert_jax.training.criterion import check_own_name
 from pert_jax.training.hooks import Callback, Evaluation, Logging
 from pert_jax.training.rate_search import best_rate
 from pert_jax.training.recording import Checkpointing, FirstWrite, Profiling
+from pert_jax.training.tracking import Tracking, check_installed
 from pert_jax.transfer.starting_point import StartingPoint
 
 
@@ -57,6 +59,7 @@ def finetune(
     task = task_of(settings.task)
     if not settings.data.train:
         raise InputError("Name the training data with --config.data.train=FILE.")
+    check_installed(settings.train.tracker)
     hosts.start_job(settings)
     settings = leaving_out(settings, unused_keys(task), task.name)
     with hosts.claim(folder):
@@ -147,8 +150,7 @@ class Finetuning:
             task.check_start(start.model)
         if not settings.init_from:
             say("No init_from is set, so the model starts from scratch.")
-        own = begun.tokenizer() if begun else start.tokenizer
-        self.tokenizer = own or train_tokenizer(map(task.text_of, splits.train), data)
+        self.tokenizer = start.tokenizer or train_tokenizer(map(task.text_of, splits.train), data)
         before = start.spec if start.was_trained_for(task.name, kind) else None
         size = start.architecture(self.tokenizer)
         usual = max(min(start.usual_length(task.name), task.longest_window), SHORTEST_SEQUENCE)
@@ -193,7 +195,13 @@ class Finetuning:
         evaluations = [dev, *as_hooks(evaluators, spec, self.tokenizer)]
         has_changed = home.check_schedule(settings, steps)
         sources |= self.start.fingerprints
-        write_config = home.config_writer(settings, spec, self.tokenizer, sources)
+        trainer.schedule = home.continued(trainer.schedule, has_changed)
+        tracked_as = home.tracked_as(settings)
+        write_config = home.config_writer(
+            *(settings, spec, self.tokenizer, sources, trainer.schedule),
+            languages=languages_of(map(self.data.task.text_of, sample(self._splits.train, 1000))),
+            tracked_as=tracked_as,
+        )
 
         say(f"Model: {trainer.model.family}; {trainer.dtype} on {hosts.describe()}.")
         epochs = steps / tuning.steps_per_epoch
@@ -216,6 +224,7 @@ class Finetuning:
                 Logging(evaluations, callbacks),
                 saver,
                 Profiling(folder, train.profile_steps),
+                Tracking(settings, folder, tracked_as),
             ]
             loop.train(run, hooks)
 

@@ -3,9 +3,11 @@
 Wherever that is cut short, the old or the new export is whole, and the user's own files stay.
 """
 
+import dataclasses
 import hashlib
 import os
 import shutil
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,52 +19,68 @@ from pert_jax.formats.model import MANIFEST_KEY, SavedModel
 from pert_jax.formats.model_card import model_card
 from pert_jax.formats.opening import INCOMING, open_model
 from pert_jax.formats.privacy import without_paths
+from pert_jax.formats.publishing import Destination
 from pert_jax.runtime import folders, storage
-from pert_jax.runtime.console import say
+from pert_jax.runtime.console import say, waiting
 from pert_jax.runtime.run_layout import CONFIG_FILE
 
 _CARD_FILE = "README.md"
 
 
-def export(
-    name: str,
-    step: int | None,
-    out: storage.Path,
-    export_format: str,
-    overwrite: bool,
-    int8: bool = False,
-) -> None:
+@dataclasses.dataclass(frozen=True)
+class Export:
+    """What the user asks for. It goes to a folder, to the hub, or to both."""
+
+    out: storage.Path | None
+    format: str = "hf"
+    overwrite: bool = False
+    int8: bool = False
+    destination: Destination | None = None
+    languages: Sequence[str] = ()  # For the card, in place of those that the run recorded
+    comparison: Callable[[SavedModel], str] | None = None  # It gives a table for the card.
+
+
+def export(name: str, step: int | None, asked: Export) -> None:
+    out, export_format = asked.out, asked.format
     if export_format == "onnx":
         onnx_format.check_installed()
-    if not storage.is_remote(out):
-        out = storage.path(os.path.realpath(out))
-    _recover(out)
-    _check_target(out, overwrite)
+    if out:
+        out = out if storage.is_remote(out) else storage.path(os.path.realpath(out))
+        _recover(out)
+        _check_target(out, asked.overwrite)
+    if asked.destination:
+        asked.destination.check()
     model = open_model(name, step, with_mlm_head=True)
     if part := model.history.get("unsupported_module") or model.history.get("unsupported_head"):
         raise InputError(
             f"{name} has {part}, which pert_jax lacks, so its export would give other answers. "
             "Use it as it is, or save its encoder alone with transformers' AutoModel."
         )
-    model = without_paths(model)
+    told: dict[str, Any] = {"languages": list(asked.languages)} if asked.languages else {}
+    told |= {"comparison": asked.comparison(model)} if asked.comparison else {}
+    model = without_paths(dataclasses.replace(model, history=model.history | told))
     tensors = _tensors(model)
     if bad := [key for key, tensor in tensors.items() if not np.isfinite(tensor).all()]:
         raise InputError(f"{name} has non-finite weights, in {bad[0]}. Export an earlier --step.")
     # A rename works only within one file system.
-    with folders.scratch(None if storage.is_remote(out) else out.parent) as scratch:
+    with folders.scratch(out.parent if out and not storage.is_remote(out) else None) as scratch:
         draft = scratch / "new"
         draft.mkdir()
         file_format = orbax_format if export_format == "orbax" else transformers_format
-        file_format.write(model, draft)
-        _check_copy(model, tensors, open_model(str(draft)))
-        checks = onnx_format.add(model, draft, int8) if export_format == "onnx" else []
+        with waiting("Writing and checking the export"):
+            file_format.write(model, draft)
+            _check_copy(model, tensors, open_model(str(draft)))
+            checks = onnx_format.add(model, draft, asked.int8) if export_format == "onnx" else []
         if export_format != "orbax":
             card = model_card(model, folders.file_names(draft), checks)
             storage.write_text(draft / _CARD_FILE, card)
         _record_files(draft)
-        _put_in_place(draft, out)
+        if asked.destination:  # It comes first, so that the same command works after a failure.
+            asked.destination.push(draft)
+        if out:
+            _put_in_place(draft, out)
     which = f"step {model.history['step']:,} of " if "step" in model.history else ""
-    say(f"Exported {which}{name} to {out}.")
+    say(f"Exported {which}{name}{f' to {out}' if out else ''}.")
     if problem := model.history.get("problem"):
         say(f"Warning: this model's run failed. {problem}")
 

@@ -1,5 +1,6 @@
 """An export's README, drawn from what its run recorded."""
 
+import json
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -8,14 +9,21 @@ from flax import traverse_util
 from pert_jax.formats.model import SavedModel
 from pert_jax.formats.transformers_names import OWN_HEADS_FILE, POINTER_FILE
 from pert_jax.model.families import family_of
-from pert_jax.model.family import MASKED_LM, SEQUENCES, TOKENS
+from pert_jax.model.family import ENCODER, MASKED_LM, SEQUENCES, SPANS, TOKENS
 from pert_jax.settings.pretraining import PROBE_SOURCE
 
 _SETTINGS = (
     *("init_from", "teacher", "data.source", "data.train", "data.eval", "data.test"),
-    *("data.seq_len", "stages", "model.dropout"),
+    *("data.seq_len", "stages", "phases", "branch_from", "model.dropout"),
     *("train.optimizer", "train.batch_size", "train.learning_rate", "rate_times_hidden", "seed"),
 )
+_PIPELINES = {
+    ENCODER: "feature-extraction",
+    MASKED_LM: "fill-mask",
+    SEQUENCES: "text-classification",
+    TOKENS: "token-classification",
+    SPANS: "question-answering",
+}
 _LOADING = """\
 ```python
 from transformers import {auto_class}, AutoTokenizer
@@ -58,9 +66,22 @@ def model_card(model: SavedModel, files: Collection[str], checks: Sequence[str])
     return "\n\n".join(each.strip() for each in paragraphs) + "\n"
 
 
+def _metadata(model: SavedModel) -> str:
+    """Returns the YAML by which the hub lists a model. Its values are written as JSON."""
+    history, kind = model.history, model.spec.transformers_class
+    fields = {
+        "library_name": "sentence-transformers" if model.is_embedder else "transformers",
+        "pipeline_tag": "sentence-similarity" if model.is_embedder else _PIPELINES[kind],
+        "language": history.get("languages"),
+        "base_model": history.get("base_model"),
+        "tags": [family_of(model.spec.architecture).name, "pert-jax"],
+    }
+    return "\n".join(["---", *(f"{k}: {json.dumps(x)}" for k, x in fields.items() if x), "---"])
+
+
 def _summary(model: SavedModel) -> Iterator[str]:
     config, family = model.spec.architecture, family_of(model.spec.architecture)
-    yield f"---\nlibrary_name: transformers\ntags: [{family.name}, pert-jax]\n---"
+    yield _metadata(model)
     if problem := model.history.get("problem"):
         yield f"**This model's run failed.** {problem}"
     how = "pretrained with the objective" if model.is_pretraining else "fine-tuned for the task"
@@ -114,7 +135,10 @@ def _origin(model: SavedModel) -> str:
         return f"Converted from {_code(history['source'])}{commit}, whose licence applies."
     values = _main_settings(history["settings"], model.spec.task)
     rows = {key: _code(value) for key, value in values.items() if value not in (None, "", [])}
-    return _table("Setting", {"steps trained": f"{history['step']:,}"} | rows)
+    counts = {"steps trained": history["step"]}
+    if history.get("tokens"):
+        counts["tokens seen, with padding"] = history["tokens"]
+    return _table("Setting", {name: f"{count:,}" for name, count in counts.items()} | rows)
 
 
 def _scores(history: dict[str, Any]) -> Iterator[str]:
@@ -128,6 +152,9 @@ def _scores(history: dict[str, Any]) -> Iterator[str]:
     for key, title in titles.items():
         if scores := history.get(key):
             yield _table(f"{title} score", {_code(k): f"{x:.4f}" for k, x in scores.items()})
+    if comparison := history.get("comparison"):
+        yield "## After fine-tuning"
+        yield comparison
 
 
 def _table(title: str, rows: dict[str, str]) -> str:

@@ -1,4 +1,4 @@
-"""Opens any MODEL: a run folder, an export, or a Hugging Face name or folder."""
+"""Opens any MODEL: a run folder or RUN@STEP, an export, or a Hugging Face name or folder."""
 
 import dataclasses
 
@@ -17,6 +17,9 @@ def open_model(name: str, step: int | None = None, with_mlm_head: bool = False) 
     if storage.is_remote(name) and (storage.path(name) / INCOMING / CONFIG_FILE).exists():
         name = str(storage.path(name) / INCOMING)
     files = ModelFiles(name)
+    if None not in (step, files.step) and step != files.step:
+        raise InputError(f"{name} names a step already. Leave the other step out.")
+    step = files.step if step is None else step
     config_file = files.find(CONFIG_FILE) or files.find("bert_config.json")
     if config_file is None:
         if files.folder and (results := files.find(RESULTS_FILE)):  # It holds several runs.
@@ -29,7 +32,8 @@ def open_model(name: str, step: int | None = None, with_mlm_head: bool = False) 
     if not isinstance(config, dict):
         raise InputError(f"{config_file} is not a model's config. Name another folder.")
     if is_run(config):
-        return _with_test_scores(run_folder.RunFolder(config_file.parent).model(step), files, step)
+        run = run_folder.RunFolder(config_file.parent)
+        return _with_test_scores(run.holding(step).model(step), files, step)
     if step is not None:
         raise InputError(f"{name} is not a run folder, so it has no steps. Leave the step out.")
     if config.get("format") == "orbax":

@@ -1,25 +1,29 @@
 """A run folder: what it records about itself, and what may not change when it resumes."""
 
 import contextlib
+import copy
 import dataclasses
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pert_jax import legacy
 from pert_jax.data.corpus import CORPUS_FOLDER
-from pert_jax.data.stages import Stage
+from pert_jax.data.phases import Phase
 from pert_jax.errors import InputError, Interrupted, PertError
 from pert_jax.formats.model import ModelSpec, SavedModel
 from pert_jax.runtime import run_layout, storage
 from pert_jax.runtime.console import say
 from pert_jax.runtime.run_layout import BEST, CONFIG_FILE, LATEST, RESULTS_FILE, saved_steps
 from pert_jax.settings import keys
+from pert_jax.settings.common import TrainSettings
 from pert_jax.settings.keys import Resume, Settings
 from pert_jax.tokenization.tokenizer import FOLDER, Tokenizer
 from pert_jax.tokenization.tokenizer_files import load_tokenizer
 from pert_jax.training import chance, checkpoint_files, hosts
 from pert_jax.training.checkpoint_files import Checkpoint
 from pert_jax.training.metrics import Row, read_metrics
+from pert_jax.training.schedule import Schedule
 
 PREDICTIONS_FILE = "predictions.jsonl"
 TEST_PREDICTIONS_FILE, CONFUSION_FILE = "test_predictions.jsonl", "confusion.json"
@@ -58,14 +62,47 @@ class RunFolder:
         return run_layout.settings_in(self.config)
 
     @property
-    def schedule(self) -> list[Stage]:
-        """A pretraining run's stages."""
-        return [Stage(**stage) for stage in self.config["schedule"]]
+    def step(self) -> int:
+        """The step that it would resume from."""
+        return self.steps[-1] if self.steps else 0
+
+    def at(self, step: int) -> "RunFolder":
+        """Returns the run as it stood at one of its checkpoints."""
+        earlier = copy.copy(self)
+        earlier.steps = [each for each in self.steps if each <= step]
+        return earlier
+
+    def holding(self, step: int | None) -> "RunFolder":
+        """Returns this run, or else the ending that took this step when the run was lengthened."""
+        if step is not None and step not in self.steps:
+            for entry in storage.visible_entries(self.folder):
+                if entry.name.startswith(run_layout.ENDING) and step in saved_steps(entry / LATEST):
+                    say(f"Step {step:,} is that of an earlier ending, {entry}.")
+                    return RunFolder(entry)
+        return self
+
+    @property
+    def phases(self) -> list[Phase]:
+        """A pretraining run's phases, both past and planned."""
+        return list(map(Phase.from_json, self.config.get("schedule", ())))
 
     @property
     def planned_steps(self) -> int:
         """A pretraining run's length, or 0 if it is not known."""
-        return self.schedule[-1].last_step if self.schedule else 0
+        return self.phases[-1].last_step if self.phases else 0
+
+    @property
+    def schedule(self) -> Schedule:
+        """The learning rates in force. A run that does not record them has those of its keys."""
+        if "rate_schedule" in self.config:
+            return Schedule(**self.config["rate_schedule"])
+        train = keys.updated(TrainSettings(), self.config["train"])
+        return Schedule.of(train, self.planned_steps or train.steps or self.step)
+
+    @property
+    def kept_steps(self) -> list[int]:
+        """The steps before each decay, of those that the run has reached."""
+        return [step for step in self.config.get("kept_steps", ()) if step <= self.step]
 
     @property
     def lanes(self) -> int:
@@ -118,14 +155,29 @@ class RunFolder:
         """Returns whether the schedule has changed. A run with no steps left refuses a change."""
         changes = self._changes(settings, Resume.ANNOUNCED) if self.has_started else ""
         if changes:
-            if (done := self.steps[-1] if self.steps else steps) >= steps:
+            if (done := self.step or steps) >= steps:
                 self.refuse(f"{changes}, and it has already trained {done:,} steps")
             say(f"Continuing with another {changes}.")
         return bool(changes)
 
-    def _changes(self, settings: Any, kind: Resume) -> str:
+    def continued(self, planned: Schedule, has_changed: bool) -> Schedule:
+        """Returns the learning rates from here on, which never rise faster than in a warm-up."""
+        if has_changed:
+            return planned.following(self.schedule, self.step)
+        return self.schedule if self.step and "rate_schedule" in self.config else planned
+
+    def tracked_as(self, settings: Any, is_continued: bool = True) -> str:
+        """Returns the run's id in a tracker. A run that rewrites its past gets a new one."""
+        is_same = self.has_started or (
+            self.config.get("kind") == settings.kind
+            and not self._changes(settings, Resume.REFUSED, Resume.ANNOUNCED)
+        )
+        known = self.config.get("tracked_as", "") if is_same and is_continued else ""
+        return known or (uuid.uuid4().hex[:12] if settings.train.tracker else "")
+
+    def _changes(self, settings: Any, *kinds: Resume) -> str:
         changes = keys.changed_keys(self.settings(type(settings)), settings)
-        return " and ".join(words for _, resume, words in changes if resume is kind)
+        return " and ".join(words for _, resume, words in changes if resume in kinds)
 
     def config_writer(
         self,
@@ -133,13 +185,14 @@ class RunFolder:
         spec: ModelSpec,
         tokenizer: Tokenizer,
         sources: Mapping[str, str],
-        schedule: Sequence[Stage] = (),
-        lanes: int = 1,
+        schedule: Schedule,
+        phases: Sequence[Phase] = (),
+        **records: Any,
     ) -> Callable[[], None]:
         """Returns the function that writes config.json and the tokenizer. Every host calls it.
 
         `sources` are the fingerprints of "data", and of whatever else training reads. A run that
-        has begun refuses a change to any of them.
+        has begun refuses a change to any of them. `records` are stored as they are.
         """
         fingerprints = {"tokenizer": tokenizer.vocabulary_fingerprint, **sources}
         if self.has_started:
@@ -154,8 +207,9 @@ class RunFolder:
             **keys.to_json(settings, settings.origin),
             "spec": dataclasses.asdict(spec),
             "fingerprints": fingerprints,
-            "schedule": [dataclasses.asdict(stage) for stage in schedule],
-            "lanes": lanes,
+            "schedule": [dataclasses.asdict(phase) for phase in phases],
+            "rate_schedule": schedule._asdict(),
+            **records,
         }
 
         def write() -> None:
@@ -205,8 +259,11 @@ class RunFolder:
         scores = {k.removeprefix("eval/"): x for k, x in logged.items() if k.startswith("eval/")}
         history = {"settings": self.stored_settings, "step": step, "scores": scores}
         history |= {"kind": self.config["kind"], **self._caveats(step, rows)}
-        spec, reached = self.spec, [x.seq_len for x in self.schedule if x.first_step < step]
-        if reached and not self.config["init_from"]:  # It may still be in a short stage.
+        done = [each.between(0, step) for each in self.phases if each.first_step < step]
+        history["languages"] = self.config.get("languages", [])
+        history["tokens"] = sum(each.tokens for each in done)
+        spec, reached = self.spec, [each.seq_len for each in done]
+        if reached and not self.config["init_from"]:  # It may still be in a short phase.
             spec = dataclasses.replace(spec, trained_positions=max(reached))
         spec, params = spec.in_own_scale(params)
         return SavedModel(str(self.folder), spec, self.tokenizer(), params, history)

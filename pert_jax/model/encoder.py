@@ -49,7 +49,17 @@ class Encoder(nnx.Module):
         positions = jnp.broadcast_to(positions, ids.shape)
 
         inputs = ids, segments, types, positions
-        return self.finish(self._lowest_layers(self.config.layers, *inputs, dropout=dropout))
+        return self.finish(self._states(self.config.layers, *inputs, dropout=dropout)[-1])
+
+    def with_last_head(
+        self, layer: int, *inputs: jax.Array, dropout: Dropout
+    ) -> tuple[jax.Array, ...]:
+        """Returns [b, n, d] hidden states, and the [b, n, e] queries and keys of one head.
+
+        That is the last head of `layer`. `inputs` are the four arrays of a call.
+        """
+        states = self._states(self.config.layers, *inputs, dropout=dropout)
+        return self.finish(states[-1]), *self.layers[str(layer)].last_head(states[layer], inputs[3])
 
     def with_last_projections(self, *inputs: jax.Array, dropout: Dropout) -> tuple[jax.Array, ...]:
         """Returns [b, n, d] hidden states, and the last layer's unrotated queries, keys and values.
@@ -63,19 +73,21 @@ class Encoder(nnx.Module):
         last, (_, segments, _, positions) = self.config.layers - 1, inputs
         layer, below_bnd = (
             self.layers[str(last)],
-            self._lowest_layers(last, *inputs, dropout=dropout),
+            self._states(last, *inputs, dropout=dropout)[-1],
         )
         hidden_bnd = self.finish(layer(below_bnd, segments, positions, dropout.fork(last + 1)))
         x_bnd = layer.attention_input(below_bnd)
         return hidden_bnd, layer.query(x_bnd), layer.key(x_bnd), layer.value(x_bnd)
 
-    def _lowest_layers(self, layers: int, *inputs: jax.Array, dropout: Dropout) -> jax.Array:
+    def _states(self, layers: int, *inputs: jax.Array, dropout: Dropout) -> list[jax.Array]:
+        """Returns the embeddings, and then the [b, n, d] output of each of the lowest layers."""
         ids, segments, types, positions = inputs
-        x_bnd = dropout.fork(0)(self.embed(ids, types, positions))
+        states = [dropout.fork(0)(self.embed(ids, types, positions))]
         run = _remat_layer if self.remat else _layer
         for i in range(layers):
-            x_bnd = run(self.layers[str(i)], x_bnd, segments, positions, dropout.fork(i + 1))
-        return x_bnd
+            layer = self.layers[str(i)]
+            states.append(run(layer, states[-1], segments, positions, dropout.fork(i + 1)))
+        return states
 
     def embed(self, ids_bn: jax.Array, types_bn: jax.Array, positions_bn: jax.Array) -> jax.Array:
         """Returns the first layer's [b, n, d] input."""

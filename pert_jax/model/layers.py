@@ -104,6 +104,15 @@ def to_heads(layer: nnx.Linear, x_bnd: jax.Array, heads: int, use_bias: bool = T
     return output_bhne + layer.bias[...].astype(x_bnd.dtype).reshape(heads, 1, -1)
 
 
+def to_last_head(layer: nnx.Linear, x_bnd: jax.Array, heads: int) -> jax.Array:
+    """Projects to [b, n, e], without the work of the other heads."""
+    width = x_bnd.shape[-1] // heads
+    output_bne = x_bnd @ layer.kernel[...][:, -width:].astype(x_bnd.dtype)
+    if layer.bias is None:
+        return output_bne
+    return output_bne + layer.bias[...][-width:].astype(x_bnd.dtype)
+
+
 def from_heads(layer: nnx.Linear, x_bhne: jax.Array) -> jax.Array:
     """Projects back to [b, n, d]."""
     _, heads, _, width = x_bhne.shape

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from pert_jax.objectives.distill import Distill
 from pert_jax.objectives.mac import Mac
+from pert_jax.objectives.matching import Matching
 from pert_jax.objectives.mlm import Mlm
 from pert_jax.objectives.objective import Objective
 from pert_jax.objectives.perlm_mlm import PerlmMlm
@@ -11,12 +12,17 @@ from pert_jax.objectives.perlm_variants import PerlmVariants
 from pert_jax.settings.pretraining import PretrainSettings
 from pert_jax.training.criterion import check_choice
 
+
+def _mlm(settings: PretrainSettings) -> Mlm:
+    return Mlm(settings.mlm, matching=Matching(settings.matching))
+
+
 _MAKERS: dict[type[Objective], Callable[[PretrainSettings], Objective]] = {
     # With its keys at their defaults, `PerlmVariants` is the plain `Perlm` of perlm.py.
     PerlmVariants: lambda settings: PerlmVariants(settings.perlm),
-    Mlm: lambda settings: Mlm(settings.mlm),
+    Mlm: _mlm,
     PerlmMlm: lambda settings: PerlmMlm(
-        PerlmVariants(settings.perlm), Mlm(settings.mlm), settings.perlm_mlm
+        PerlmVariants(settings.perlm), _mlm(settings), settings.perlm_mlm
     ),
     Mac: lambda settings: Mac(
         settings.mlm,

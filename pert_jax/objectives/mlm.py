@@ -16,6 +16,7 @@ from pert_jax.model.dropout import Dropout
 from pert_jax.model.family import MASKED_LM
 from pert_jax.model.heads import VocabularyHead, at_slots
 from pert_jax.model.model import Batch, Heads, Model
+from pert_jax.objectives.matching import Matching
 from pert_jax.objectives.objective import Objective, Shapes
 from pert_jax.objectives.selection import select, slot_count, to_slots
 from pert_jax.runtime import tensorflow as tf
@@ -27,9 +28,10 @@ from pert_jax.training.criterion import Totals, cross_entropy, total
 @dataclasses.dataclass(frozen=True)
 class Mlm(Objective):
     name = "mlm"
-    own_keys: ClassVar[tuple[str, ...]] = ("mlm",)
+    own_keys: ClassVar[tuple[str, ...]] = ("mlm", "matching")
     transformers_class = MASKED_LM
     settings: MlmSettings
+    matching: Matching = dataclasses.field(default=Matching(), kw_only=True)
     # The loss at chance. If it is 0, chance is a uniform guess over the vocabulary.
     token_entropy: float = dataclasses.field(default=0.0, kw_only=True, compare=False)
 
@@ -72,9 +74,13 @@ class Mlm(Objective):
         return {"vocabulary_head": VocabularyHead(size, dtype, rngs)}
 
     def loss(self, model: Model, batch: Batch, dropout: Dropout) -> Totals:
-        logits_bkv = token_logits(model, model.encode(batch, dropout), batch["positions"])
+        hidden_bnd, matching = self.matching.encode(model, batch, dropout)
+        logits_bkv = token_logits(model, hidden_bnd, batch["positions"])
         answers_bk = at_slots(batch["original_ids"], batch["positions"])
-        return self.totals(logits_bkv, answers_bk, batch["is_target"])
+        return self.totals(logits_bkv, answers_bk, batch["is_target"]) | matching
+
+    def minimised(self, totals: Totals) -> jax.Array:
+        return self.matching.minimised(totals)
 
     def totals(
         self, logits_bkv: jax.Array, answers_bk: jax.Array, is_target_bk: jax.Array

@@ -27,7 +27,7 @@ from pert_jax.training.criterion import Totals
 class PerlmMlm(Objective):
     """The pointer's arrays and scores keep their names. The masking's start with `masked_`."""
 
-    name, own_keys = "perlm+mlm", ("perlm", "mlm", "perlm_mlm")
+    name, own_keys = "perlm+mlm", ("perlm", "mlm", "perlm_mlm", "matching")
     transformers_class = Mlm.transformers_class
     perlm: Perlm
     mlm: Mlm
@@ -69,7 +69,9 @@ class PerlmMlm(Objective):
 
     def loss(self, model: Model, batch: Batch, dropout: Dropout) -> Totals:
         """The loss is the mean over the slots of both kinds, each times its kind's weight."""
-        hidden_bnd, positions_bk = model.encode(batch, dropout), batch["masked_positions"]
+        # A shuffled slot shows another token than its own, so it is not asked to find its copies.
+        hidden_bnd, matching = self.mlm.matching.encode(model, batch, dropout, batch["is_selected"])
+        positions_bk = batch["masked_positions"]
         logits_bkn = self.perlm.point(model, hidden_bnd, batch, dropout)
         pointer = slot_totals(logits_bkn, batch["targets"], batch)
         masked = self.mlm.totals(
@@ -90,7 +92,11 @@ class PerlmMlm(Objective):
             **{name: weighted(name) for name in losses},
             **{f"pointer_{name}": pointer[name] for name in losses},
             **{f"masked_{name}": each for name, each in masked.items()},
+            **matching,
         }
+
+    def minimised(self, totals: Totals) -> jax.Array:
+        return self.mlm.minimised(totals)
 
     def answers(self, model: Model, batch: Batch) -> dict[str, jax.Array]:
         hidden_bnd = model.encode(batch)

@@ -11,11 +11,13 @@ from jax.sharding import Mesh
 
 from pert_jax.data import pipeline
 from pert_jax.data.corpus import PackedCorpus
+from pert_jax.data.phases import Phase, reading_origins
 from pert_jax.data.sequences import lane_starts
-from pert_jax.data.stages import Stage
 from pert_jax.errors import InputError
 from pert_jax.model.model import ENCODER_INPUTS, Batch
+from pert_jax.objectives.built_in import objective_of
 from pert_jax.objectives.objective import Objective, Shapes
+from pert_jax.settings import keys
 from pert_jax.settings.pretraining import PretrainSettings
 from pert_jax.tokenization.tokenizer import Tokenizer
 from pert_jax.training.mesh import AnyMesh, batch_sharding, host_rows, padded_size
@@ -25,7 +27,7 @@ def training(
     settings: PretrainSettings,
     objective: Objective,
     corpus: PackedCorpus,
-    stages: Sequence[Stage],
+    phases: Sequence[Phase],
     mesh: Mesh,
     lanes: int,
     first_step: int,
@@ -33,32 +35,42 @@ def training(
 ) -> Generator[pipeline.Batch, None, None]:
     """Yields this host's rows of each batch. A batch depends only on the seed and its step."""
     full_length, full_size = settings.data.seq_len, settings.train.batch_size
-    for stage in stages:
-        if (step := max(first_step, stage.first_step)) >= stage.last_step:
+    phases = list(map(corpus.identified, phases))
+    for phase, (origin, tokens_read) in zip(phases, reading_origins(phases), strict=True):
+        if (step := max(first_step, phase.first_step)) >= phase.last_step:
             continue
-        corrupt, size = corruption(objective, corpus.tokenizer()), stage.batch_size
-        if stage.seq_len < full_length:
+        own_objective, size = in_phase(settings, objective, phase), phase.batch_size
+        corrupt = corruption(own_objective, corpus.tokenizer())
+        if phase.seq_len < full_length:
             corrupt = pipeline.with_position_offsets(corrupt, full_length)
-        # Each stage starts where it would be had it run from step 0. Every length reads the
-        # shards in one order, so that is close to where the stage before it stopped.
-        sequences, own = corpus.train[stage.seq_len], host_rows(size, mesh)
-        starts = lane_starts(lanes, full_size, size // full_size)
+        sequences, own = corpus.sequences(phase, tokens_read), host_rows(size, mesh)
+        starts = lane_starts(lanes, size, full_size)
         batches = pipeline.training_batches(
-            sequences, corrupt, settings.seed, size, step + skipped, own, starts
+            sequences, corrupt, settings.seed, size, step - origin + skipped, own, starts
         )
         with contextlib.closing(batches):
-            for batch in itertools.islice(batches, stage.last_step - step):
-                yield step_inputs(objective, batch)
+            for batch in itertools.islice(batches, phase.last_step - step):
+                yield step_inputs(own_objective, batch)
+
+
+def in_phase(settings: PretrainSettings, objective: Objective, phase: Phase) -> Objective:
+    """Returns the objective that corrupts a phase's batches. The loss is the same in all."""
+    for name, _ in phase.rates:
+        if name.partition(".")[0] not in objective.own_keys:
+            raise InputError(f"A phase sets {name}, which {objective.name} does not read.")
+    if not phase.rates:
+        return objective
+    return objective_of(keys.with_values(settings, dict(phase.rates)))
 
 
 def corruption(objective: Objective, tokenizer: Tokenizer) -> pipeline.Corruption:
     return functools.partial(objective.corrupt, tokenizer=tokenizer)
 
 
-def abstract(objective: Objective, stage: Stage, mesh: AnyMesh) -> Batch:
-    """Returns the shapes of a stage's batch, so that its step can compile before any exists."""
-    size, sharding = padded_size(stage.batch_size, mesh), batch_sharding(mesh)
-    shapes = _shapes(objective, stage.seq_len) | {"stop": ((), bool)}
+def abstract(objective: Objective, phase: Phase, mesh: AnyMesh) -> Batch:
+    """Returns the shapes of a phase's batch, so that its step can compile before any exists."""
+    size, sharding = padded_size(phase.batch_size, mesh), batch_sharding(mesh)
+    shapes = _shapes(objective, phase.seq_len) | {"stop": ((), bool)}
     return {
         name: jax.ShapeDtypeStruct((size, *shape), dtype, sharding=sharding)
         for name, (shape, dtype) in shapes.items()

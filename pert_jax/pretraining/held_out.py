@@ -14,6 +14,7 @@ from pert_jax.model.dropout import NO_DROPOUT
 from pert_jax.model.model import Batch, Params
 from pert_jax.objectives.objective import Objective
 from pert_jax.pretraining import batches, examples
+from pert_jax.runtime.console import with_progress
 from pert_jax.settings.pretraining import PretrainSettings
 from pert_jax.tokenization.tokenizer import Tokenizer
 from pert_jax.training import hosts, metrics
@@ -73,7 +74,8 @@ class HeldOut(Evaluation):
     def _scores(self, run: Run) -> Scores:
         inputs = (batches.step_inputs(self._objective, x) for x in self.batches(run.trainer))
         totals = (self._loss(run.state.params, shard_batch(x, run.trainer.mesh)) for x in inputs)
-        return metrics.mean_scores(map(jax.device_get, totals))
+        counted = with_progress(totals, "evaluate", "batches", len(self._corrupted))
+        return metrics.mean_scores(map(jax.device_get, counted))
 
     def batches(self, trainer: Trainer) -> list[pipeline.Batch]:
         """Returns this host's rows, which are corrupted only once."""

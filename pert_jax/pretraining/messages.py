@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pert_jax.data.corpus import PackedCorpus
-from pert_jax.data.stages import Stage
+from pert_jax.data.phases import Phase
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import say, table
 from pert_jax.training import chance, hosts, rollbacks
@@ -17,20 +17,24 @@ from pert_jax.training.step import Trainer
 _MANY_EPOCHS = 4
 
 
-def announce(trainer: Trainer, corpus: PackedCorpus, stages: Sequence[Stage]) -> None:
+def announce(
+    trainer: Trainer, corpus: PackedCorpus, phases: Sequence[Phase], step: int = 0
+) -> None:
+    """A run that continues from a `step` lists only the phases that it has not finished."""
     say(f"Model: {trainer.model.family}; {trainer.dtype} on {hosts.describe()}.")
-    for number, stage in enumerate(stages, 1):
-        microbatches = trainer.accumulation_steps(stage.batch_size, stage.seq_len)
-        epochs = stage.steps * stage.batch_size / len(corpus.train[stage.seq_len])
+    left = {n: corpus.identified(x) for n, x in enumerate(phases, 1) if x.last_step > step}
+    for number, phase in left.items():
+        microbatches = trainer.accumulation_steps(phase.batch_size, phase.seq_len)
+        epochs = phase.steps * phase.batch_size / len(corpus.sequences(phase, {}))
         say(
-            (f"Stage {number}: {stage}" if len(stages) > 1 else str(stage))
+            (f"Phase {number}: {phase}" if len(phases) > 1 else str(phase))
             + (f", with {microbatches} accumulation steps" if microbatches > 1 else "")
             + f": {epochs:,.2f} epochs."
         )
     if note := padding_note(trainer.settings.batch_size, trainer.mesh.size):
         say(note)
-    if len(corpus.sources) > 1:
-        by_source = np.sum([corpus.epochs(stage) for stage in stages], 0)
+    if len(corpus.sources) > 1 and left:
+        by_source = np.sum([corpus.epochs(phase) for phase in left.values()], 0)
         for source, count in zip(corpus.sources, by_source, strict=True):
             say(f"{source.name} gets {count:,.2f} epochs.")
             if count > _MANY_EPOCHS:
@@ -38,10 +42,10 @@ def announce(trainer: Trainer, corpus: PackedCorpus, stages: Sequence[Stage]) ->
                     f"Warning: {source.name} repeats more than {_MANY_EPOCHS} times, so the model "
                     "may memorise it. Watch its held-out loss, or lower its share."
                 )
-    if len(corpus.full_length) < stages[-1].batch_size:
+    if len(corpus.full_length) < phases[-1].batch_size:
         say("The corpus is smaller than one batch, so a batch repeats its sequences.")
     if not corpus.eval:
-        say("The corpus is one document, so none is held out: evaluation reads training text.")
+        say("No document could be held out, so evaluation reads training text.")
 
 
 def conclude(

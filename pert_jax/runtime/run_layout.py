@@ -11,11 +11,13 @@ FORMAT_VERSION = 4  # Run folders, studies and exports share it.
 CONFIG_FILE = "config.json"  # An export has one too.
 RESULTS_FILE, STUDY_FILE = "results.json", "study.json"
 LATEST, BEST = "checkpoints", "best"
+ENDING = "ending-"  # A run that was lengthened keeps its first 1,000 steps' decay as ending-1000/.
 COMMIT_FILE = "commit_success.txt"  # It marks a finished checkpoint where there is no rename.
 PRETRAINING, FINETUNING, STUDY = "pretraining", "finetuning", "study"  # The kinds of settings
 _NOT_SETTINGS = (
     *("format_version", "format", "kind", "recipe"),
     *("spec", "fingerprints", "schedule", "lanes"),
+    *("rate_schedule", "kept_steps", "languages", "tracked_as"),
 )
 
 
@@ -49,6 +51,31 @@ def has_started(folder: storage.Path) -> bool:
     """Best weights alone cannot be resumed, unless they are all that is kept of a finished run."""
     homes = [LATEST, *[BEST] * (folder / RESULTS_FILE).exists()]
     return any(saved_steps(folder / home) for home in homes)
+
+
+def split_step(name: str) -> tuple[str, int | None]:
+    """Splits `RUN@STEP`. A folder's own name may hold an @, and so may a hub model's."""
+    folder, _, step = name.rpartition("@")
+    is_step = folder and step.isdecimal() and not storage.path(name).exists()
+    return (folder, int(step)) if is_step and storage.path(folder).exists() else (name, None)
+
+
+def branch_point(name: str) -> tuple[storage.Path, int]:
+    """Returns the parent's folder and the step that `branch_from` names."""
+    parent, step = split_step(name)
+    folder = storage.path(parent)
+    steps = saved_steps(folder / LATEST) if folder.is_dir() else []
+    if not steps or read_config(folder).get("kind") != PRETRAINING:
+        raise InputError(
+            f"branch_from is {name}, which is no pretraining run with a checkpoint. Give RUN@STEP. "
+            "To start from an export or a published model, use init_from."
+        )
+    if step is None or step not in steps:
+        raise InputError(
+            f"branch_from must name one of the run's kept steps, as in {parent}@{steps[0]}. They "
+            f"are: {', '.join(map(str, steps))}."
+        )
+    return folder, step
 
 
 def seed_name(seed: int) -> str:

@@ -94,7 +94,7 @@ class ModelSettings:
 class TrainSettings:
     steps: int = key(
         0,
-        "The length of the run, over all stages. Setting it clears `train.epochs`. If both are 0, "
+        "The length of the run, over all phases. Setting it clears `train.epochs`. If both are 0, "
         "a fine-tuning works its length out",
         high=2**31 - 2,
         resume=ANNOUNCED,
@@ -112,7 +112,7 @@ class TrainSettings:
     microbatch_size: int = key(
         32,
         "The most sequences that a device takes at once; larger batches use gradient accumulation. "
-        "A short stage takes the same number of tokens, and a CPU takes at most 4,096. 0 means as "
+        "A short phase takes the same number of tokens, and a CPU takes at most 4,096. 0 means as "
         "many as hold 4,096 tokens",
         resume=FREE,
     )
@@ -124,8 +124,7 @@ class TrainSettings:
     )
     learning_rate: float | None = key(
         None,
-        "The peak learning rate, which then decays linearly to zero. If unset, it is worked out "
-        "from the model and the batch",
+        "The peak learning rate. If unset, it is worked out from the model and the batch",
         kind=float,
         resume=ANNOUNCED,
     )
@@ -141,7 +140,20 @@ class TrainSettings:
     )
     freeze_embeddings: bool = key(False, "Leaves the embeddings as they are")
     freeze_layers: int = key(0, "Leaves this many of the lowest layers as they are", high=256)
+    schedule: str = key(
+        "linear",
+        "After the warm-up, `linear` falls to zero. `wsd` (warm-up, stable, decay) holds the peak "
+        "and falls only at the end, so a run can be lengthened",
+        one_of=("linear", "wsd"),
+        resume=ANNOUNCED,
+    )
     warmup: float = key(0.1, "The warm-up, as a fraction of the steps", high=1, resume=ANNOUNCED)
+    warmup_steps: int = key(
+        0, "The warm-up in steps, in place of `train.warmup`", high=2**31 - 2, resume=ANNOUNCED
+    )
+    decay: float = key(
+        0.3, "With `wsd`, the fraction of the steps that decays to zero", high=1, resume=ANNOUNCED
+    )
     weight_decay: float = key(0.01, "Weight decay. Biases, norms and the pooler have none")
     clip_norm: float = key(1.0, "The gradient's largest global norm. 0 turns clipping off")
     dtype: str = key(
@@ -168,7 +180,17 @@ class TrainSettings:
         resume=FREE,
         is_kept=False,
     )
-    log_every: int = key(100, "Steps between lines of `metrics.jsonl`", low=1, resume=FREE)
+    log_every: int = key(
+        0,
+        "Steps between lines of `metrics.jsonl`. 0 means 100, and fewer in the first 1,000 steps",
+        resume=FREE,
+    )
+    tracker: str = key(
+        "",
+        "Also sends those lines to Weights & Biases, trackio or MLflow",
+        one_of=("", "wandb", "trackio", "mlflow"),
+        resume=FREE,
+    )
     eval_every: int = key(
         0,
         "Steps between evaluations. 0 means at the end of pretraining, and after each epoch of "

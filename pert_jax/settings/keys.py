@@ -1,12 +1,11 @@
 """How a key is declared, checked, set and stored. Settings are nested frozen dataclasses."""
 
-import contextlib
 import dataclasses
 import enum
 import math
 import numbers
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from pert_jax.errors import InputError
@@ -32,7 +31,8 @@ class Key:
     one_of: tuple = ()
     resume: Resume = Resume.REFUSED
     takes_plugin: bool = False  # A user's own objective or task may replace the name.
-    has_pairs: bool = False  # The value is a tuple of (path, share) pairs.
+    # A value that is more than numbers has its own check, which takes the key's name too.
+    parse: Callable[[str, Any], Any] | None = None
     kind: type = bool  # The type of a key whose default is None
     is_kept: bool = True  # A resumed run keeps its stored value unless the user gives another.
 
@@ -116,7 +116,7 @@ def check(settings: Any, prefix: str = "") -> None:
         if declared.one_of and value not in declared.one_of:
             choices = ", ".join(map(repr, declared.one_of))
             raise InputError(f"{name} is {value!r}. Use one of: {choices}.")
-        for each in () if declared.has_pairs else value if isinstance(value, tuple) else (value,):
+        for each in () if declared.parse else value if isinstance(value, tuple) else (value,):
             if not declared.help and isinstance(each, str | None):  # A plugin's plain field
                 continue
             is_number = isinstance(each, int | float) and math.isfinite(each)
@@ -142,8 +142,8 @@ def updated(settings: Settings, nested: Mapping[str, Any], prefix: str = "") -> 
             changes[name] = updated(before, value, f"{prefix}{name}.")
         elif declared.takes_plugin:
             changes[name] = _plugin(prefix + name, value)
-        elif declared.has_pairs:
-            changes[name] = _pairs(prefix + name, value)
+        elif declared.parse:
+            changes[name] = declared.parse(prefix + name, value)
         else:
             changes[name] = _converted(prefix + name, value, before, fields[name])
     original: Any = settings
@@ -233,17 +233,6 @@ def _plugin(name: str, value: Any) -> Any:
     raise InputError(
         f"{name} is {value!r:.80}. Give a built-in name, or an instance of your own class with a "
         "`name`."
-    )
-
-
-def _pairs(name: str, value: Any) -> tuple[tuple[str, float], ...]:
-    with contextlib.suppress(TypeError, ValueError):
-        pairs = tuple((os.fspath(path), float(share)) for path, share in value)
-        if all(path and 0 < share < math.inf for path, share in pairs):
-            return pairs
-    raise InputError(
-        f"{name} is {value!r:.80}. Give pairs of a path and a share above 0, such as "
-        "\"(('domain/', 3), ('general/', 1))\"."
     )
 
 

@@ -124,7 +124,7 @@ def as_config(settings: Any) -> ConfigDict:
     config = Recipe()
     for field in keys.key_fields(settings):
         value, declared = getattr(settings, field.name), field.metadata.get("key", keys.Key())
-        if declared.takes_plugin:
+        if declared.takes_plugin or declared.parse:
             value = FieldReference(value, field_type=object)
         elif dataclasses.is_dataclass(value):
             value = as_config(value)

@@ -66,6 +66,15 @@ class PerlmMlmSettings:
 
 
 @dataclasses.dataclass(frozen=True)
+class MatchingSettings:
+    weight: float = key(
+        0.0,
+        "In `mlm` and `perlm+mlm`, the weight of each token's matching loss, beside a predicted "
+        "slot's 1. It teaches the encoder to compare two texts",
+    )
+
+
+@dataclasses.dataclass(frozen=True)
 class MacSettings:
     """The selection follows `mlm`."""
 

@@ -1,5 +1,6 @@
 """Changes to a config's values, by dotted key: from flags, or from a Python caller."""
 
+import ast
 import dataclasses
 import difflib
 from collections.abc import Collection, Iterable, Mapping
@@ -14,7 +15,11 @@ from pert_jax.settings import keys
 from pert_jax.settings.keys import Settings
 
 Overrides = Mapping[str, Any]
-_ALTERNATIVES = ("train.steps", "train.epochs"), ("data.source", "data.mixture")
+_ALTERNATIVES = (
+    ("train.steps", "train.epochs"),
+    ("train.warmup", "train.warmup_steps"),
+    ("data.source", "data.mixture"),
+)
 _PARSERS: dict[type, Any] = {
     bool: flags.BooleanParser(),
     int: flags.IntegerParser(),
@@ -46,6 +51,8 @@ def parsed(settings: Any, name: str, value: Any) -> Any:
     if isinstance(value.text, bool) or kinds[name] not in _PARSERS:
         return value.text
     try:
+        if any(key.parse for k, key, _ in keys.declared_keys(settings) if k == name):
+            return ast.literal_eval(value.text) if value.text[:1] in ("(", "[") else value.text
         return None if value.text == "None" else _PARSERS[kinds[name]].parse(value.text)
     except (ValueError, SyntaxError) as error:
         raise InputError(

@@ -1,8 +1,7 @@
 """The keys of pretraining."""
 
 import dataclasses
-import itertools
-import math
+import os
 from typing import Any
 
 from pert_jax.errors import InputError
@@ -21,27 +20,23 @@ from pert_jax.settings.common import (
 )
 from pert_jax.settings.finetuning import TaskPlan
 from pert_jax.settings.keys import key
-from pert_jax.settings.objectives import MacSettings, MlmSettings, PerlmMlmSettings, PerlmSettings
+from pert_jax.settings.objectives import (
+    MacSettings,
+    MatchingSettings,
+    MlmSettings,
+    PerlmMlmSettings,
+    PerlmSettings,
+)
+from pert_jax.settings.phases import parse_mixture, parse_phases, parse_stages
 
 PROBE_SOURCE = "probe:train"
 
 
-def parse_stages(text: str) -> list[tuple[int, float]]:
-    """ "32:0.4,128:0.4" is [(32, 0.4), (128, 0.4)]: lengths, and their shares of the steps."""
-    try:
-        pairs = [part.split(":") for part in text.split(",")] if text else []
-        stages = [(int(length), float(share)) for length, share in pairs]
-        lengths, shares = [length for length, _ in stages], [share for _, share in stages]
-        is_rising = all(a < b for a, b in itertools.pairwise([SHORTEST_SEQUENCE - 1, *lengths]))
-        if is_rising and all(share > 0 for share in shares) and math.fsum(shares) < 1:
-            return stages
-    except ValueError:
-        pass
-    raise InputError(
-        f"stages is {text!r}. Use auto, nothing, or LENGTH:SHARE pairs such as 32:0.2,128:0.6. "
-        f"The lengths must rise, from {SHORTEST_SEQUENCE} or more, and the shares must add up to "
-        "less than 1: the remaining steps are at data.seq_len."
-    )
+def _parse_files(name: str, value: Any) -> tuple[str, ...]:
+    files = os.fspath(value).split(",") if isinstance(value, str | os.PathLike) else value
+    if isinstance(files, list | tuple) and all(isinstance(x, str | os.PathLike) for x in files):
+        return tuple(filter(None, map(os.fspath, files)))
+    raise InputError(f"{name} is {value!r:.80}. Give paths, such as dev.tsv,test.tsv.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,13 +52,26 @@ class CorpusSettings(Encoded, TokenizerSettings):
         "Several corpora and their shares of the tokens, in place of `data.source`, such as "
         "`\"(('domain/', 3), ('general/', 1))\"`",
         resume=FREE,
-        has_pairs=True,
+        parse=parse_mixture,
     )
     eval: str = key("", "A held-out corpus of your own, for the `eval/` scores", resume=FREE)
     seq_len: int = key(512, "Tokens per sequence", low=SHORTEST_SEQUENCE, high=LONGEST_SEQUENCE)
     text_field: str = key("text", "The field or column that holds a record's text", resume=FREE)
     word_separator: str = key("", "The separator between words in a pre-segmented corpus")
     eval_fraction: float = key(0.01, "The share of documents that is held out", high=0.5)
+    deduplicate: str = key(
+        "exact",
+        "The copies of a document that are dropped. Unless it is `none`, no held-out document has "
+        "a near copy in training",
+        one_of=("exact", "near", "none"),
+    )
+    exclude: tuple[str, ...] = key(
+        (),
+        "Task files, folders or globs, such as `dev.tsv,test.tsv`. A document that shares a "
+        "passage with one is dropped",
+        resume=FREE,
+        parse=_parse_files,
+    )
     max_unk_rate: float = key(
         0.05, "Preparation stops if more of the tokens are `[UNK]`", high=1, resume=FREE
     )
@@ -84,6 +92,13 @@ class PretrainRecipe(Continued, Seeded):
         "Short sequences first: `auto`, or `LENGTH:SHARE` pairs such as `32:0.2,128:0.6`",
         resume=ANNOUNCED,
     )
+    phases: tuple[dict[str, Any], ...] = key(
+        (),
+        "A list of phases, each with its own `data.seq_len`, `data.mixture`, selection rates or "
+        "`train.batch_size`",
+        resume=ANNOUNCED,
+        parse=parse_phases,
+    )
     collapse_patience: int = key(
         50, "The steps of high loss that count as a collapse. 0 turns that check off", resume=FREE
     )
@@ -95,12 +110,19 @@ class PretrainRecipe(Continued, Seeded):
     perlm: PerlmSettings = PerlmSettings()
     mlm: MlmSettings = MlmSettings()
     perlm_mlm: PerlmMlmSettings = PerlmMlmSettings()
+    matching: MatchingSettings = MatchingSettings()
     mac: MacSettings = MacSettings()
     train: TrainSettings = TrainSettings(learning_rate=1e-4)
 
     def __post_init__(self) -> None:
         if self.stages != "auto":
             parse_stages(self.stages)
+
+    @property
+    def phase_sources(self) -> list[str]:
+        """The corpora that only some phases read."""
+        names = (name for phase in self.phases for name, _ in phase.get("data.mixture", ()))
+        return [name for name in dict.fromkeys(names) if name not in dict(self.data.sources)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,6 +151,12 @@ class PretrainSettings(PretrainRecipe):
         "`perlm`, `mlm`, `perlm+mlm`, `mac`, `distill`, or in a config file an `Objective` of "
         "your own",
         takes_plugin=True,
+    )
+    branch_from: str = key(
+        "",
+        "`RUN@STEP`. The run starts as a copy of that one at that step, with its settings, its "
+        "optimiser state and its place in the data",
+        resume=FREE,
     )
     teacher: str = key("", "The model that `distill` follows", resume=FREE)
     rate_times_hidden: float = key(
@@ -160,6 +188,15 @@ class PretrainSettings(PretrainRecipe):
             self.rate_times_hidden and self.train.learning_rate is not None
         ):
             return "Set rate_times_hidden or train.learning_rate, not both."
+        for phase in self.phases:
+            if phase.get("data.seq_len", 0) > self.data.seq_len:
+                return (
+                    f"A phase has {phase['data.seq_len']} tokens, and data.seq_len is "
+                    f"{self.data.seq_len}. Set data.seq_len to the longest, which is also the "
+                    "length of the held-out scores."
+                )
+            if self.train.epochs and {"data.mixture", "train.batch_size"} & phase.keys():
+                return "A phase sets the mixture or the batch, so give the length as train.steps."
         if self.teacher and self.objective != "distill":
             return "Only the objective distill has a teacher. Use --config=distill."
         if self.objective == "distill" and not self.teacher:

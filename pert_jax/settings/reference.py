@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pert_jax.settings.finetuning import FinetuneSettings
-from pert_jax.settings.keys import REQUIRED, Key, declared_keys
+from pert_jax.settings.keys import REQUIRED, Key, declared_keys, values
 from pert_jax.settings.loading import read_settings
 from pert_jax.settings.pretraining import PretrainSettings
 from pert_jax.settings.study import TASK_NAMES, StudySettings
@@ -63,10 +63,7 @@ def _shipped(names: Sequence[str]) -> str:
     kinds = PretrainSettings, FinetuneSettings, StudySettings
     every = [read_settings(kinds, name) for name in names]
     changes = [
-        {
-            key: value
-            for key, _, value in set(declared_keys(each)) - set(declared_keys(type(each)()))
-        }
+        {key: value for key, value in values(each).items() if value != values(type(each)())[key]}
         for each in every
     ]
     lines = [f"| Key | `{'` | `'.join(names)}` |", "|---" * (len(names) + 1) + "|"]

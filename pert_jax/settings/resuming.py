@@ -14,9 +14,15 @@ _MOST_TOLD = 12
 def settings_for(
     kinds: tuple[type, ...], config: loading.Config, overrides: Overrides, folder: storage.Path
 ) -> Any:
-    """Returns the settings of the run or study in `folder`, whether it is new or has begun."""
+    """Returns the settings of the run or study in `folder`, whether it is new or has begun.
+
+    A new branch takes its parent's, in the same way.
+    """
     asked = loading.load_any(kinds, config, overrides)
     record, stored = _stored(folder, asked.kind)
+    is_new_branch = not stored and hasattr(asked, "branch_from") and asked.branch_from
+    if is_new_branch:
+        record, stored = _stored(run_layout.branch_point(asked.branch_from)[0], asked.kind)
     # Under another config, the run's own check names the difference.
     if not stored or record.get("recipe", asked.origin.recipe) != asked.origin.recipe:
         return asked
@@ -32,7 +38,8 @@ def settings_for(
     # A run does not store the keys that it does not read.
     if told := [f"{name}={x}" for name, x in kept.items() if keys.holds(stored, name)]:
         more = f", and {len(told) - _MOST_TOLD} more" if told[_MOST_TOLD:] else ""
-        say(f"{folder} keeps the values that it began with: {', '.join(told[:_MOST_TOLD])}{more}.")
+        whose = "its parent's values" if is_new_branch else "the values that it began with"
+        say(f"{folder} keeps {whose}: {', '.join(told[:_MOST_TOLD])}{more}.")
     return override(keys.with_values(asked, kept), {})
 
 

@@ -9,19 +9,21 @@ from huggingface_hub.utils import validate_repo_id
 
 from pert_jax.errors import InputError, Interrupted, PertError
 from pert_jax.runtime import storage
+from pert_jax.runtime.run_layout import split_step
 
-_REFUSED = (400, 401, 403, 404)  # Asking again gets the same answer.
+REFUSED = (400, 401, 403, 404)  # Asking again gets the same answer.
 
 
 class ModelFiles:
     """The files of `name`: a folder if one exists, else a hub model, fetched on demand.
 
-    `NAME@REVISION` is a branch, a tag or a commit of a hub model.
+    `NAME@REVISION` is a branch, a tag or a commit of a hub model. `RUN@STEP` is a run's folder.
     """
 
     def __init__(self, name: storage.PathLike) -> None:
         self.name = str(name)
-        folder = storage.path(name)
+        place, self.step = split_step(self.name)
+        folder = storage.path(place)
         self.folder = folder if folder.exists() else None
         self._repository, _, revision = self.name.partition("@")
         self._revision = revision or "main"
@@ -49,7 +51,7 @@ class ModelFiles:
         except hub_errors.HTTPError as error:
             cause = error
         # A mirror answers with a bare 404, which means the file only if it has the model.
-        is_bare_404 = type(cause) is hub_errors.HfHubHTTPError and _status(cause) == 404
+        is_bare_404 = type(cause) is hub_errors.HfHubHTTPError and status_of(cause) == 404
         if isinstance(cause, hub_errors.RemoteEntryNotFoundError) or (is_bare_404 and self.commit):
             self._record_absence(filename)
         elif not self._is_known_absent(filename):
@@ -87,8 +89,8 @@ class ModelFiles:
             return False
 
     def _failure(self, filename: str, error: BaseException) -> PertError:
-        status = _status(error)
-        if status in _REFUSED:
+        status = status_of(error)
+        if status in REFUSED:
             return InputError(
                 f"{self.name} is not a path here, and the Hugging Face hub did not supply it "
                 f"(HTTP {status}). Check the name, and any revision after an @. If the model is "
@@ -114,7 +116,7 @@ def is_from_hub(name: str) -> bool:
     return is_possible and bool(ModelFiles(name).commit)
 
 
-def _status(error: BaseException) -> int:
+def status_of(error: BaseException) -> int:
     return error.response.status_code if isinstance(error, hub_errors.HfHubHTTPError) else 0
 
 

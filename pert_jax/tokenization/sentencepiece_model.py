@@ -3,6 +3,7 @@
 import collections
 import io
 import itertools
+import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
@@ -29,6 +30,10 @@ _TRAINER_THREADS = 8  # It is fixed, because the scores depend on it.
 # SentencePiece's nmt rules delete the first of these, and read the second as spaces.
 _NMT_DELETED = r"[\x00-\x08\x0b\x0e-\x1f\x7f\u008f\u009f]"
 _NMT_SPACES = r"[\u200b\u200c\u200e\u200f\u2581\ufeff\ufffd]"
+# NFKC would make these ASCII. A model that is trained on Chinese keeps them, by a rule of its own.
+_FULL_WIDTH, _KEEPS_WIDTH = "，！？：；（）…～", "wide_"
+_FEWEST_FULL_WIDTH = 0.001  # As a share of the characters
+_STAND_INS = "".join(map(chr, range(0xFDD0, 0xFDD0 + len(_FULL_WIDTH))))  # No text may use these.
 _PRIVATE_FIELDS = (
     *("input", "model_prefix", "seed_sentencepieces_file"),
     *("normalization_rule_tsv", "self_test_data"),
@@ -38,6 +43,9 @@ _PRIVATE_FIELDS = (
 def train(texts: Sequence[str], vocab_size: int, lowercase: bool = False) -> Tokenizer:
     """Trains a unigram model with NFKC normalisation on `texts`, which should be a sample."""
     rule = "nmt_nfkc_cf" if lowercase else "nmt_nfkc"
+    marks = sum(text.count(mark) for text in texts for mark in _FULL_WIDTH[:-2])
+    if marks > _FEWEST_FULL_WIDTH * sum(map(len, texts)):
+        rule = _KEEPS_WIDTH + rule
     normalizer = _named_normalizer(rule)
     sentences = [normalizer.normalize_str(piece) for piece in _short_pieces(texts)]
     sentences = list(dict.fromkeys(sentence for sentence in sentences if sentence.strip()))
@@ -45,7 +53,8 @@ def train(texts: Sequence[str], vocab_size: int, lowercase: bool = False) -> Tok
         raise InputError("There is no text to train a tokenizer on. Check the corpus.")
     # Every character needs an entry, and Chinese has thousands: leave room for some words too.
     characters = _characters_needed(sentences)
-    size = max(vocab_size, characters + characters // 8 + len(SPECIAL_TOKENS) + 8)
+    spare = 8 + 2 * len(_FULL_WIDTH) * rule.startswith(_KEEPS_WIDTH)
+    size = max(vocab_size, characters + characters // 8 + len(SPECIAL_TOKENS) + spare)
     # The trainer's own pretokenization_delimiter loses whole words, so it is given the parts.
     spaced = (" " + " ".join(sentence.split()) for sentence in sentences)
     parts = collections.Counter(part for each in spaced for part in _ISOLATED.split(each) if part)
@@ -53,14 +62,12 @@ def train(texts: Sequence[str], vocab_size: int, lowercase: bool = False) -> Tok
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=(f"{part}\t{count}" for part, count in parts.items()),
         input_format="tsv",
-        add_dummy_prefix=False,
-        remove_extra_whitespaces=False,
         model_writer=model,
         model_type="unigram",
         vocab_size=size,
         hard_vocab_limit=False,
         character_coverage=_COVERAGE,
-        normalization_rule_name=rule,
+        **_trainer_rule(rule),
         max_sentence_length=1 << 20,
         pad_id=0,
         unk_id=1,
@@ -76,6 +83,7 @@ def train(texts: Sequence[str], vocab_size: int, lowercase: bool = False) -> Tok
     )
     proto = _PROTO.FromString(model.getvalue())
     proto.normalizer_spec.add_dummy_prefix = proto.normalizer_spec.remove_extra_whitespaces = True
+    proto.normalizer_spec.name = rule
     tokenizer = convert(proto.SerializeToString(), "the trained model")
     if tokenizer.size != vocab_size:
         reason = "is too small" if tokenizer.size < vocab_size else "has too many characters"
@@ -83,6 +91,20 @@ def train(texts: Sequence[str], vocab_size: int, lowercase: bool = False) -> Tok
             f"The corpus {reason} for {vocab_size:,} pieces: the vocabulary has {tokenizer.size:,}."
         )
     return tokenizer
+
+
+def _trainer_rule(rule: str) -> dict[str, Any]:
+    """Returns the trainer's options for normalising. It must leave the spaces as they are."""
+    if not rule.startswith(_KEEPS_WIDTH):
+        spaces = dict.fromkeys(("add_dummy_prefix", "remove_extra_whitespaces"), False)
+        return {"normalization_rule_name": rule, **spaces}
+    sentencepiece.set_min_log_level(2)
+    usual = sentencepiece.SentencePieceNormalizer(rule_name=rule.removeprefix(_KEEPS_WIDTH))
+    changes = [pair for pair in usual.decompile() if pair[0] not in _FULL_WIDTH]
+    own = sentencepiece.SentencePieceNormalizer(norm_map=changes, escape_whitespaces=True)
+    # Both forms get a piece, since a mark that the sample lacks would now be [UNK].
+    both = _FULL_WIDTH + unicodedata.normalize("NFKC", _FULL_WIDTH)
+    return {"normalizer": own, "required_chars": "".join(dict.fromkeys(both))}
 
 
 def parse(model: bytes, name: str) -> Any:
@@ -155,7 +177,7 @@ def _model(proto: Any, entries: list[str], name: str) -> models.Model:
 def _normalizer(proto: Any) -> normalizers.Normalizer:
     spec = proto.normalizer_spec
     steps: list[normalizers.Normalizer] = []
-    if spec.name in ("nmt_nfkc", "nmt_nfkc_cf", "nfkc", "nfkc_cf"):
+    if spec.name.removeprefix(_KEEPS_WIDTH) in ("nmt_nfkc", "nmt_nfkc_cf", "nfkc", "nfkc_cf"):
         steps.append(_named_normalizer(spec.name))
     elif spec.precompiled_charsmap:
         steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
@@ -167,10 +189,13 @@ def _normalizer(proto: Any) -> normalizers.Normalizer:
 def _named_normalizer(rule: str) -> normalizers.Normalizer:
     # The model's precompiled table is not used, because `tokenizers` would drop accents with it.
     steps: list[normalizers.Normalizer] = []
-    if rule.startswith("nmt"):
+    if "nmt" in rule:
         steps.append(normalizers.Replace(tokenizers.Regex(_NMT_DELETED), ""))
         steps.append(normalizers.Replace(tokenizers.Regex(_NMT_SPACES), " "))
+    hidden = list(zip(_FULL_WIDTH, _STAND_INS, strict=True)) * rule.startswith(_KEEPS_WIDTH)
+    steps += [normalizers.Replace(mark, stand_in) for mark, stand_in in hidden]
     steps.append(normalizers.NFKC())
+    steps += [normalizers.Replace(stand_in, mark) for mark, stand_in in hidden]
     if rule.endswith("_cf"):
         steps.append(normalizers.Lowercase())
     return normalizers.Sequence(steps)

@@ -10,6 +10,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jinja2
 import matplotlib
 import numpy as np
@@ -21,10 +22,13 @@ from pert_jax import legacy
 from pert_jax.errors import InputError
 from pert_jax.finetuning.results import scores_of
 from pert_jax.formats.run_folder import CONFUSION_FILE, PREDICTIONS_FILE, RunFolder
+from pert_jax.model.families import family_of
+from pert_jax.model.model import ModelDef
 from pert_jax.pretraining.examples import Example
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import say
 from pert_jax.runtime.run_layout import rate_folders, seed_folders, seed_name
+from pert_jax.settings.pretraining import PretrainSettings
 from pert_jax.tokenization.spelling import spell
 from pert_jax.tokenization.tokenizer import Tokenizer
 from pert_jax.tools.showing import held_out_examples
@@ -40,15 +44,23 @@ _LETTER_PIXELS, _GAP_PIXELS = 8.4, 7
 # Most colour-blind readers can tell the first seven apart. They are Okabe and Ito's.
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]
 _COLOURS += ["#882255", "#999933", "#332288"]
-_CURVES = {  # By key: the title, the key of its chance line, and the unit
-    "train/loss": ("Training loss", "train/chance_loss", ""),
-    "eval/loss": ("Held-out loss", "eval/chance_loss", ""),
-    "eval/moved_accuracy": ("Moved tokens placed right", "eval/chance_accuracy", "share"),
-    "eval/kept_accuracy": ("Kept tokens left in place", "eval/chance_accuracy", "share"),
-    "eval/accuracy": ("Accuracy", "", "share"),
-    "eval/f1": ("F1", "", "share"),
-    "tokens_per_second": ("Tokens per second", "", "count"),
-    "seq_len": ("Training length", "", "count"),
+_TITLES = {  # A score that is not here keeps its own name.
+    "moved_accuracy": "Moved tokens placed right",
+    "kept_accuracy": "Kept tokens left in place",
+    "masked_accuracy": "Masked tokens named right",
+    "pointer_loss": "Pointer loss",
+    "masked_loss": "Masked-token loss",
+    "matching_loss": "Matching loss",
+    "chance_accuracy": "Moved tokens placed right by chance",
+    "loss": "Loss",
+    "accuracy": "Accuracy",
+    "f1": "F1",
+}
+_OTHER_CURVES = {  # By key: the title and the unit
+    "learning_rate": ("Learning rate", "count"),
+    "train/gradient_norm": ("Gradient norm", ""),
+    "tokens_per_second": ("Tokens per second", "count"),
+    "seq_len": ("Training length", "count"),
 }
 _MEASURES = {
     "distance moved": lambda example: np.abs(example.positions - example.targets),
@@ -134,20 +146,52 @@ class Run:
         """A finished fine-tuning's results, or else the latest evaluation."""
         if not (results := self.results):
             rows = [row for row in self.metrics if any(key.startswith("eval/") for key in row)]
-            last, stages = rows[-1] if rows else {"step": 0}, self.home.schedule
-            cells = {"step": f"{last['step']:,}"}
-            for key in (key for key in last if key.startswith("eval/")):
-                cells[key.removeprefix("eval/")] = f"{last[key]:.4f}"
-            return cells | {f"stage {n}": str(x) for n, x in enumerate(stages, 1) if stages[1:]}
+            last = rows[-1] if rows else {"step": 0}
+            names = sorted((key for key in last if key.startswith("eval/")), key=self.importance)
+            cells = {_title(key.removeprefix("eval/")): f"{last[key]:.4f}" for key in names}
+            return cells | {"Step": f"{last['step']:,}"}
         if "mean" in results:
             cells = {k: f"{x:.4f} ± {results['std'][k]:.4f}" for k, x in results["mean"].items()}
-            cells["seeds"] = str(len(results["runs"]))
         else:
             cells = {name: f"{x:.4f}" for name, x in scores_of(results).items()}
-        cells |= {f"test {name}": f"{x:.4f}" for name, x in results.get("test", {}).items()}
+        cells = {_title(k): cells[k] for k in sorted(cells, key=self.importance)}
+        cells |= {f"{_title(k)} on test": f"{x:.4f}" for k, x in results.get("test", {}).items()}
+        if "runs" in results:
+            cells["Seeds"] = str(len(results["runs"]))
         if "learning_rate" in results:
-            cells["best learning rate"] = f"{results['learning_rate']:g}"
+            cells["Best learning rate"] = f"{results['learning_rate']:g}"
         return cells
+
+    @functools.cached_property
+    def facts(self) -> dict[str, str]:
+        """The model, the sources and the phases."""
+        config, sources = self.home.spec.architecture, self.sources
+        shapes = jax.tree.leaves(ModelDef(config).shapes)
+        cells = {"Model": str(family_of(config))}
+        cells["Encoder parameters"] = f"{sum(each.size for each in shapes):,}"
+        if self.is_pretraining:
+            cells["Text"] = ", ".join(sources.values())
+        phases = self.home.phases
+        for number, phase in enumerate(phases, 1):
+            cells[f"Phase {number}" if phases[1:] else "Length"] = str(phase)
+        return cells
+
+    @functools.cached_property
+    def sources(self) -> dict[str, str]:
+        """Each corpus's name, by the prefix of its scores."""
+        if not self.is_pretraining:
+            return {}
+        settings = self.home.settings(PretrainSettings)
+        names = [*dict(settings.data.sources), *settings.phase_sources]
+        return {
+            f"source-{n}": name.rstrip("/").rpartition("/")[2] for n, name in enumerate(names, 1)
+        }
+
+    def importance(self, key: str) -> tuple[int, bool]:
+        """Sorts the main score first, and the scores of chance last."""
+        main = [self.home.config.get("best_score"), "moved_accuracy", "masked_accuracy", "loss"]
+        name = key.removeprefix("eval/")
+        return main.index(name) if name in main else len(main), "chance" in name
 
     @functools.cached_property
     def confusion(self) -> dict[str, list[tuple[int, float]]]:
@@ -209,20 +253,47 @@ def _pixels(text: str) -> float:
     return _LETTER_PIXELS * sum(1.7 if unicodedata.east_asian_width(x) in "WF" else 1 for x in text)
 
 
+def _title(score: str) -> str:
+    head, chance, _ = score.partition("_chance_loss")
+    if chance or score == "chance_loss":
+        return f"{_title(f'{head}_loss' if chance else 'loss')} at chance"
+    return _TITLES.get(score) or (score if "/" in score else score.replace("_", " ").capitalize())
+
+
+def _curves(runs: list[Run]) -> dict[str, tuple[str, str, str]]:
+    """Returns what is drawn, in order and by key: its title, its chance's key, and its unit."""
+    first, found = runs[0], {}
+    every = dict.fromkeys(key for run in runs for row in run.metrics for key in row)
+    scores = [key for key in every if key.count("/") == 1 and "chance" not in key]
+    held_out = sorted((key for key in scores if key.startswith("eval/")), key=first.importance)
+    if not first.is_pretraining:  # The table has the other scores of a task.
+        held_out = held_out[:2]
+    trained = ["train/loss", "train/moved_accuracy"]
+    others = [key for key in scores if not key.startswith(("eval/", "train/"))]
+    for key in (*held_out[:1], *trained, *held_out[1:], *others):
+        split, _, score = key.partition("/")
+        names = dict.fromkeys(run.sources[split] for run in runs if split in run.sources)
+        if names and score != "loss":
+            continue
+        where = {"train": "in training", "eval": "held out" if first.is_pretraining else "on dev"}
+        place = f"held out from {' or '.join(names)}" if names else where.get(split, f"in {split}")
+        chance = key.removesuffix("loss") + "chance_loss"
+        if score in ("moved_accuracy", "kept_accuracy"):
+            chance = f"{split}/chance_accuracy"
+        unit = "share" if score.endswith(("accuracy", "f1")) else ""
+        found[key] = f"{_title(score)}, {place}", chance, unit
+    return found | {key: (title, "", unit) for key, (title, unit) in _OTHER_CURVES.items()}
+
+
 def _charts(runs: list[Run]) -> dict[str, str]:
     """Returns inline SVG by caption. Runs' names stay out of it, in the page's own legend."""
-    curves, charts = dict(_CURVES), {}
-    for key in dict.fromkeys(key for run in runs for row in run.metrics for key in row):
-        # Each other score of an objective or an evaluator is drawn under its own name.
-        is_in_table = key.startswith("eval/") and not runs[0].is_pretraining
-        is_chance = key.endswith(("chance_loss", "eval/chance_accuracy"))
-        if key.count("/") == 1 and not (key.startswith("train/") or is_in_table or is_chance):
-            curves.setdefault(key, (key, key.removesuffix("loss") + "chance_loss", ""))
-    for key, (title, chance_key, unit) in curves.items():
+    charts = {}
+    for key, (title, chance_key, unit) in _curves(runs).items():
         lines = [run.curve(key) for run in runs]
         if any(len(line) > 1 for line in lines):  # The table has a lone point.
             chances = [run.curve(chance_key) if run.curve(key) else {} for run in runs]
-            charts[title] = _chart(lines, chances, unit)
+            bounds = [[x.first_step for x in run.home.phases[1:]] for run in runs]
+            charts[title] = _chart(lines, chances, unit, bounds=bounds)
     for measure in _MEASURES:
         if any(lines := [accuracy_by(measure, run.examples) for run in runs]):
             ticks = {power: bin_name(power) for line in lines for power in line}
@@ -245,18 +316,31 @@ def bin_name(power: int) -> str:
 
 
 def _chart(
-    lines: list[Points], chances: list[Points], unit: str, ticks: dict[int, str] | None = None
+    lines: list[Points],
+    chances: list[Points],
+    unit: str,
+    ticks: dict[int, str] | None = None,
+    bounds: Sequence[Sequence[int]] = (),
 ) -> str:
-    """Each run has a line. `unit` is "share" for fractions, or "count" for large numbers."""
+    """Each run has a line, and `bounds` between its phases.
+
+    `unit` is "share" for fractions, or "count" for another axis that starts at zero.
+    """
     figure = Figure(figsize=(4.6, 2.9), layout="constrained")
     axes = figure.subplots()
     for every, style, size in ((lines, "-", 3.5), (chances, ":", 1.5)):
         for run, line in enumerate(every):
             marks = style + ("o" if len(line) < 15 else "")
             axes.plot(list(line), list(line.values()), marks, color=colour(run), lw=1.4, ms=size)
+    for run, steps in enumerate(bounds):
+        for step in steps:
+            axes.axvline(step, color=colour(run), lw=0.8, ls="--", alpha=0.6)
     if unit:
         axes.set_ylim(0, 1.08 * max(y for line in lines + chances for y in line.values()) or 1)
-        axes.yaxis.set_major_formatter(PercentFormatter(1) if unit == "share" else EngFormatter())
+        if unit == "share" or axes.get_ylim()[1] > 1:
+            axes.yaxis.set(
+                major_formatter=PercentFormatter(1) if unit == "share" else EngFormatter()
+            )
     if ticks:
         rotation = 40 if len(ticks) > 7 else 0  # More names would overlap.
         axes.set_xticks(list(ticks), list(ticks.values()), fontsize="small", rotation=rotation)

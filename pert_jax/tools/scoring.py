@@ -23,7 +23,7 @@ from pert_jax.runtime.console import say, with_progress
 from pert_jax.runtime.spool import Spool
 from pert_jax.settings import keys
 from pert_jax.settings.finetuning import FinetuneSettings, TaskOptions
-from pert_jax.settings.objectives import MacSettings
+from pert_jax.settings.objectives import MacSettings, MatchingSettings
 from pert_jax.settings.overrides import Overrides, override, parsed
 from pert_jax.settings.pretraining import PretrainSettings
 from pert_jax.training import metrics
@@ -52,7 +52,8 @@ def _pretraining_settings(
     length = min(model.spec.seq_len, 512) if model.is_imported else model.spec.seq_len
     data = {"seq_len": length, "encoding": "", "format": ""}  # They described the training files.
     settings = keys.updated(PretrainSettings(), stored)
-    settings = keys.updated(settings, {"data": data, "stages": "", "eval_rows": _MOST_SEQUENCES})
+    settings = keys.updated(settings, {"data": data, "eval_rows": _MOST_SEQUENCES})
+    settings = dataclasses.replace(settings, stages="", phases=(), matching=MatchingSettings())
     settings = dataclasses.replace(settings, objective=keys.with_code(settings.objective, plugins))
 
     # An export keeps only the last part of a path, which must not be opened as if it were one.

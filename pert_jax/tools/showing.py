@@ -15,7 +15,7 @@ from pert_jax.errors import InputError
 from pert_jax.formats.run_folder import RunFolder
 from pert_jax.objectives.built_in import objective_of
 from pert_jax.objectives.objective import Objective
-from pert_jax.pretraining.batches import corruption, step_inputs
+from pert_jax.pretraining.batches import corruption, in_phase, step_inputs
 from pert_jax.pretraining.examples import Example, unpack
 from pert_jax.reading.documents import BUILTIN
 from pert_jax.runtime import storage
@@ -45,11 +45,12 @@ def training_examples(
     """Returns the first examples of training. With a run `folder`, its model answers them."""
     objective, full_size = objective_of(settings), settings.train.batch_size
     with _opened(settings, objective, folder) as (corpus, runner):
-        stage, tokenizer = pretrain.stages_of(settings, objective, corpus)[0], corpus.tokenizer()
+        phase, tokenizer = pretrain.phases_of(settings, objective, corpus)[0], corpus.tokenizer()
+        objective = in_phase(settings, objective, phase)
         lanes = (folder and RunFolder(folder).lanes) or corpus.lane_count(full_size)
-        size = stage.batch_size if lanes > 1 else _BATCH_SIZE
-        starts = lane_starts(lanes, full_size, stage.batch_size // full_size)
-        corrupt, sequences = corruption(objective, tokenizer), corpus.train[stage.seq_len]
+        size = phase.batch_size if lanes > 1 else _BATCH_SIZE
+        starts = lane_starts(lanes, phase.batch_size, full_size)
+        corrupt, sequences = corruption(objective, tokenizer), corpus.sequences(phase, {})
         batches = pipeline.training_batches(
             sequences, corrupt, settings.seed, size, 0, _ALL, starts
         )
@@ -61,7 +62,7 @@ def held_out_examples(
     folder: storage.Path, plugins: Iterable[Any], most_tokens: int
 ) -> tuple[Tokenizer, list[Example]]:
     """Returns the first examples that a run is scored on, with its model's answers."""
-    settings = dataclasses.replace(run_settings(folder, plugins), stages="")
+    settings = dataclasses.replace(run_settings(folder, plugins), stages="", phases=())
     objective = objective_of(settings)
     count = min(settings.eval_rows, max(most_tokens // settings.data.seq_len, 1))
     with _opened(settings, objective, folder) as (corpus, runner):
@@ -103,4 +104,4 @@ def _opened(
         home = storage.path(scratch) / CORPUS_FOLDER
         data = TaskProbe(dataclasses.replace(settings, data=data)).corpus_settings(home)
         lengths = pretrain.curriculum(settings, objective).lengths
-        yield open_corpus(data, lengths, tokenizer, home), runner
+        yield open_corpus(data, lengths, tokenizer, home, others=settings.phase_sources), runner

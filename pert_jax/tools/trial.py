@@ -1,12 +1,12 @@
-"""A few steps of the real model at each stage's length, to measure this hardware."""
+"""A few steps of the real model at each phase's length, to measure this hardware."""
 
 import dataclasses
 import tempfile
 from collections.abc import Sequence
 
 from pert_jax import pretrain
-from pert_jax.data import stages
 from pert_jax.data.corpus import open_corpus
+from pert_jax.data.phases import UNKNOWN_STEPS, Phase
 from pert_jax.objectives.built_in import objective_of
 from pert_jax.pretraining import messages
 from pert_jax.pretraining.held_out import held_out_evaluations
@@ -30,11 +30,11 @@ def trial(settings: PretrainSettings, callbacks: Sequence[Callback] = ()) -> Sco
         steps = 4
         batch_size = min(batch_size, max(_CPU_TOKENS // settings.data.seq_len, 1) * mesh.size)
     curriculum = pretrain.curriculum(settings, objective)
-    schedule = curriculum.schedule(full.steps or stages.UNKNOWN_STEPS)
+    schedule = curriculum.schedule(full.steps or UNKNOWN_STEPS)
     brief = []
-    for number, stage in enumerate(schedule):
-        size = stage.batch_size // full.batch_size * batch_size
-        brief.append(stages.Stage(stage.seq_len, size, number * steps, (number + 1) * steps))
+    for number, phase in enumerate(schedule):
+        size, first = max(phase.batch_size * batch_size // full.batch_size, 1), number * steps
+        brief.append(Phase(phase.seq_len, size, first, first + steps, rates=phase.rates))
     say(
         f"TRIAL RUN: no corpus is named, so this trains the real model for {brief[-1].last_step} "
         "steps on the built-in corpus, and saves nothing."
@@ -58,10 +58,10 @@ def trial(settings: PretrainSettings, callbacks: Sequence[Callback] = ()) -> Sco
 
     say("")
     seconds = 0.0
-    for stage, tried in zip(schedule, brief, strict=True):
+    for phase, tried in zip(schedule, brief, strict=True):
         speed = logged[tried.last_step]["tokens_per_second"]  # The first half warms up.
-        say(f"At length {stage.seq_len}, the trial measured {speed:,.0f} tokens/s.")
-        seconds += stage.tokens * (1 - corpus.train[stage.seq_len].padding) / speed
+        say(f"At length {phase.seq_len}, the trial measured {speed:,.0f} tokens/s.")
+        seconds += phase.tokens * (1 - corpus.train[phase.seq_len].padding) / speed
     if full.steps:
         say(
             f"On {hosts.describe()}, the full recipe ({', then '.join(map(str, schedule))}) "

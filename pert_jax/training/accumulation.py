@@ -19,6 +19,7 @@ AllSum = Callable[[Any], Any]
 
 def accumulated_gradients(
     loss: Callable[[Params, Batch], Totals],
+    minimised: Callable[[Totals], jax.Array],
     params: Params,
     batch: Batch,
     count: int,
@@ -26,7 +27,7 @@ def accumulated_gradients(
 ) -> tuple[Params, Totals]:
     """Gradient accumulation, for a loss that is a sum over sequences."""
     gradients, totals = _sum_over_microbatches(
-        lambda x: _grad(loss)(params, x), params, batch, count
+        lambda x: _grad(loss, minimised)(params, x), params, batch, count
     )
     return gradients, all_sum(totals)
 
@@ -60,10 +61,13 @@ def cached_gradients(
     return gradients, totals
 
 
-def _grad(loss: Callable[..., Totals]) -> Callable[..., tuple[Any, Totals]]:
+def _grad(
+    loss: Callable[..., Totals],
+    minimised: Callable[[Totals], jax.Array] = lambda totals: totals["loss"][0],
+) -> Callable[..., tuple[Any, Totals]]:
     def summed(*arguments: Any) -> tuple[jax.Array, Totals]:
         totals = loss(*arguments)
-        return totals["loss"][0], totals
+        return minimised(totals), totals
 
     return jax.grad(summed, has_aux=True)
 

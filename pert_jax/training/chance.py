@@ -30,10 +30,8 @@ class StopAtChance(Hook):
         self._settings, self._earliest = settings, min(run.step + _WINDOW, run.steps)
 
     def start(self, run: Run) -> None:
-        if isinstance(
-            run.failure, LearntNothing
-        ):  # A rollback has undone the steps that showed it.
-            run.failure = None
+        if isinstance(run.failure, LearntNothing):
+            run.failure = None  # A rollback has undone the steps that showed it.
 
     def is_due(self, run: Run) -> bool:
         return bool(run.log.rows) and run.log.rows[-1]["step"] == run.step and not run.is_finished
@@ -59,13 +57,14 @@ class StopAtChance(Hook):
 def finding(rows: Sequence[Row], settings: Mapping[str, Any], steps: int) -> str:
     """Returns a sentence, if every head is at chance well past the warm-up of a run of `steps`."""
     step = int(rows[-1]["step"]) if rows else 0
-    patience = _WARMUPS * settings["train"]["warmup"] * steps + _GRACE_STEPS
+    warmup = settings["train"].get("warmup_steps") or settings["train"]["warmup"] * steps
+    patience = _WARMUPS * warmup + _GRACE_STEPS
     if step < max(min(patience, steps), _WINDOW):
         return ""
     every = [_clauses(_recent(rows), "training")]
     if not every[0] and not settings.get("init_from"):
         every = [_without_a_chance_loss(rows)]
-    if step >= steps:  # Until then, held-out sequences may be longer than those of the stage.
+    if step >= steps:  # Until then, held-out sequences may be longer than those of the phase.
         every.append(_clauses(_scores(rows[-1], "eval/"), "held-out", by_accuracy=False))
     found = " and ".join(next((each for each in every if all(each) and each), []))
     return f"The model learnt nothing in {step:,} steps: {found}." if found else ""
@@ -101,7 +100,7 @@ def _clauses(scores: Row, split: str, by_accuracy: bool = True) -> list[str]:
 def _without_a_chance_loss(rows: Sequence[Row]) -> list[str]:
     """For an objective of the user's own, chance is the loss that a new model began with."""
     first, last = next((row for row in rows if "train/loss" in row), None), rows[-1]
-    if not first or first.get("seq_len") != last.get("seq_len") or first["step"] > last["step"] / 2:
+    if not first or not _in_one_phase(first, last) or first["step"] > last["step"] / 2:
         return []
     began, loss = first["train/loss"], _recent(rows).get("loss", -float("inf"))
     # The first line is a mean, so a loss that fell at once shows only as a small one.
@@ -110,16 +109,18 @@ def _without_a_chance_loss(rows: Sequence[Row]) -> list[str]:
 
 
 def _recent(rows: Sequence[Row]) -> dict[str, float]:
-    """Returns the mean of each training score over the last `_WINDOW` steps of this stage."""
+    """Returns the mean of each training score over the last `_WINDOW` steps of this phase."""
     last = rows[-1]
     latest = itertools.takewhile(
-        lambda row: (
-            row["step"] > last["step"] - _WINDOW and row.get("seq_len") == last.get("seq_len")
-        ),
+        lambda row: row["step"] > last["step"] - _WINDOW and _in_one_phase(row, last),
         reversed(rows),
     )
     lines = [_scores(row, "train/") for row in latest]
     return {name: statistics.mean(x[name] for x in lines if name in x) for name in lines[0]}
+
+
+def _in_one_phase(one: Row, other: Row) -> bool:
+    return all(one.get(key) == other.get(key) for key in ("phase", "seq_len"))
 
 
 def _scores(row: Row, prefix: str) -> dict[str, float]:

@@ -5,6 +5,7 @@ With one writer, a failed save needs no other host in order to be retried, check
 
 import copy
 import itertools
+import math
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from typing import Any
@@ -26,10 +27,12 @@ _GATHERED_BYTES = 256 << 20
 
 
 class Checkpoints:
-    """Every host makes the same calls."""
+    """Every host makes the same calls. A step that `is_kept` is never removed to make room."""
 
-    def __init__(self, folder: storage.Path, keep_every: int = 0) -> None:
-        self.folder, self._keep_every = folder, keep_every
+    def __init__(
+        self, folder: storage.Path, is_kept: Callable[[int], bool] = lambda _: False
+    ) -> None:
+        self.folder, self._is_kept = folder, is_kept
         self._damaged: list[int] = []
         self._saving = futures.Future[None]()
         self._saving.set_result(None)
@@ -56,8 +59,8 @@ class Checkpoints:
             raise Interrupted(f"The hosts read {self.folder} differently. Run the command again.")
         return found
 
-    def latest(self, layouts: Mapping[str, Any]) -> Checkpoint | None:
-        steps = self.steps()
+    def latest(self, layouts: Mapping[str, Any], up_to: float = math.inf) -> Checkpoint | None:
+        steps = [step for step in self.steps() if step <= up_to]
         found = self.newest_whole(steps, layouts)
         if steps and not found:
             raise InputError(
@@ -126,7 +129,7 @@ class Checkpoints:
         try:
             files.write(self.folder, checkpoint)
             for step in saved_steps(self.folder)[:-keep] if keep else ():
-                if not self._keep_every or step % self._keep_every:
+                if not self._is_kept(step):
                     files.remove(self.folder, step)
         except PertError:
             raise

@@ -8,7 +8,7 @@ from pert_jax.errors import Collapsed
 
 _FEWEST_USUAL, _MOST_USUAL = 30, 2000  # Steps that the usual loss is taken from
 _LEAST_RISE = 0.2
-_LAST_PATIENCE = 5  # At the end of a stage, there is no time to wait and see.
+_LAST_PATIENCE = 5  # At the end of a phase, there is no time to wait and see.
 
 
 @dataclasses.dataclass
@@ -16,25 +16,27 @@ class LossWatch:
     """Its fields are saved with each checkpoint, so a resumed run judges as the whole one would."""
 
     healthy_step: int = 0  # The last at which nothing was in doubt
-    seq_len: int = 0  # Losses at two lengths do not compare, so each stage starts anew.
-    first: float = 0.0  # The stage's first loss
-    seen: int = 0  # The stage's healthy steps
+    first: float = 0.0  # The phase's first loss
+    seen: int = 0  # The phase's healthy steps
     usual: list[float] = dataclasses.field(default_factory=list)  # The latest healthy losses
     doubtful: list[float] = dataclasses.field(default_factory=list)  # The losses since then
     excess: int = 0  # How many more of those were high than not
 
-    def add(self, step: int, seq_len: int, loss: float, patience: int, is_end: bool) -> None:
+    def restart(self) -> None:
+        """The losses of two phases do not compare, so each is judged by its own."""
+        self.seen, self.usual, self.doubtful, self.excess = 0, [], [], 0
+
+    def add(self, step: int, loss: float, patience: int, is_end: bool) -> None:
         """Raises once the excess reaches `patience`. With 0, it trusts every loss."""
-        if seq_len != self.seq_len or not self.usual:
-            self.seq_len, self.first, self.seen = seq_len, loss, 0
-            self.usual, self.doubtful, self.excess = [], [], 0
+        if not self.usual:
+            self.first = loss
         is_high = bool(patience and self.usual) and loss > self.ceiling()
         self.excess = max(self.excess + (1 if is_high else -1), 0) if patience else 0
         self.doubtful.append(loss)
         if not self.excess:
             self.seen += len(self.doubtful)
             self.usual += self.doubtful
-            # The latest quarter of the stage: short while the loss falls fast, and long later.
+            # The latest quarter of the phase: short while the loss falls fast, and long later.
             del self.usual[: -min(max(self.seen // 4, _FEWEST_USUAL), _MOST_USUAL)]
             self.healthy_step, self.doubtful = step, []
         elif self.excess >= (min(patience, _LAST_PATIENCE) if is_end else patience):

@@ -37,6 +37,10 @@ class Criterion(abc.ABC):
     def loss(self, model: Model, batch: Batch, dropout: Dropout) -> Totals:
         """The mean of "loss" is minimised, and the mean of every entry is logged."""
 
+    def minimised(self, totals: Totals) -> jax.Array:
+        """Returns the sum whose gradient is taken. The step divides it by the count of "loss"."""
+        return totals["loss"][0]
+
     def microbatch_embeddings(self, model: Model, batch: Batch, dropout: Dropout) -> Any:
         """With `needs_whole_batch`: float arrays, which the step sums over all microbatches."""
         raise NotImplementedError

@@ -8,10 +8,13 @@ from pert_jax.errors import Collapsed
 from pert_jax.runtime.console import say
 from pert_jax.training import hosts, metrics
 from pert_jax.training.metrics import Scores
-from pert_jax.training.optimizer import Schedule, updates_applied
+from pert_jax.training.optimizer import updates_applied
 from pert_jax.training.run import Run
+from pert_jax.training.schedule import Schedule
 
 Callback = Callable[[int, Scores], object]  # The user's. It takes a step and its line of metrics.
+_LOG_PERIODS = {20: 1, 100: 5, 500: 10, 1000: 50}  # Up to each step, so a short run draws a curve
+_USUAL_LOG_PERIOD = 100
 _rate_after = jax.jit(Schedule.rate_after)
 
 
@@ -74,21 +77,24 @@ class Logging(Hook):
         self._evaluations, self._callbacks = evaluations, callbacks
 
     def start(self, run: Run) -> None:
-        self.every = run.trainer.settings.log_every
+        if run.step in run.phases:  # A branch may begin a phase in the middle of its parent's line.
+            run.sums = {}
         if run.scores:  # Step 0 was evaluated.
             self._log(run, {})
 
     def is_due(self, run: Run) -> bool:
-        # Losses at two lengths do not compare, so no line spans two stages.
-        is_forced = run.step in run.stages or any(x.is_due(run) for x in self._evaluations)
-        return is_forced or super().is_due(run)
+        early = (period for last, period in _LOG_PERIODS.items() if run.step <= last)
+        period = run.trainer.settings.log_every or next(early, _USUAL_LOG_PERIOD)
+        # The losses of two phases do not compare, so no line spans both.
+        is_forced = run.step in run.phases or any(x.is_due(run) for x in self._evaluations)
+        return is_forced or run.is_finished or run.is_multiple(period)
 
     def __call__(self, run: Run) -> None:
         values = {f"train/{name}": mean for name, mean in metrics.means(run.sums).items()}
-        updates, schedule = updates_applied(run.state.optimizer), run.trainer.schedule
+        updates, schedule = updates_applied(run.state.optimizer), run.trainer.schedule.as_arrays()
         values["learning_rate"] = float(_rate_after(schedule, updates - 1)) if updates else 0.0
-        if len(run.stages) > 1:
-            values["seq_len"] = run.batch_shape[1]
+        if len(run.phases) > 1:
+            values |= {"phase": run.phase, "seq_len": run.batch_shape[1]}
         self._log(run, values | run.speed.lap())
 
     def _log(self, run: Run, values: Scores) -> None:

@@ -70,13 +70,13 @@ def _start_step(run: Run, own_rows: HostBatch) -> StepOutput:
     # A request to stop travels with the batch, so every host learns of it at the same step.
     stop = np.full(len(own_rows["input_ids"]), run.stop_requested.is_set())
     batch = shard_batch({**own_rows, "stop": stop}, run.trainer.mesh)
-    if batch["input_ids"].shape != run.batch_shape:
+    run.step += 1
+    if batch["input_ids"].shape != run.batch_shape or run.step - 1 in run.phases:
         run.batch_shape, run.smoothed_loss = batch["input_ids"].shape, None
         _wait_for_compiler(run, batch)
-        if len(run.stages) > 1:
-            say(f"From step {run.step + 1:,}, sequences have {run.batch_shape[1]} tokens.")
+        if len(run.phases) > 1:
+            say(f"Phase {run.phase}, from step {run.step:,}: {run.batch_shape[1]} tokens.")
         run.speed.start(*run.batch_shape)
-    run.step += 1
     run.state, output = run.trainer.step(run.state, batch)
     return output
 
@@ -117,8 +117,8 @@ def _started(run: Run, hooks: Sequence[Hook]) -> Iterator[None]:
     for hook in reversed(hooks):
         closing.callback(hook.close)
     try:
-        if run.step == 0:  # A stage that does not fit must fail now, and not days into the run.
-            _wait_for_compiler(run, *run.stages.values())
+        if run.step == 0:  # A phase that does not fit must fail now, and not days into the run.
+            _wait_for_compiler(run, *run.phases.values())
         for hook in hooks:
             hook.start(run)
         yield

@@ -76,9 +76,9 @@ class MetricsLog:
         """Drops the later rows, since those steps will run again."""
         self.rows = [row for row in self.rows if step and row["step"] <= step]
 
-    def overwrite(self, folder: storage.Path) -> None:
+    def write_to(self, folder: storage.Path) -> None:
         """Stores the rows as they are now. TensorBoard keeps showing any that were dropped."""
-        GrowingFile(folder / METRICS_FILE, b"".join(map(_line, self.rows))).close()
+        storage.write_bytes(folder / METRICS_FILE, b"".join(map(_line, self.rows)))
 
     def open(self, folder: storage.Path, step: int) -> None:
         name = f"events.out.tfevents.{int(time.time())}.{uuid.uuid4().hex[:8]}"

@@ -1,16 +1,13 @@
-"""Which weights train, and how: AdamW with BERT's schedule, or Muon for the layers' matrices."""
+"""Which weights train, and how: AdamW, or Muon for the layers' matrices."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import optax
 from flax import traverse_util
 from jax.sharding import Mesh
-from jax.typing import ArrayLike
 
 from pert_jax.errors import InputError
 from pert_jax.model.family import Path
@@ -18,33 +15,10 @@ from pert_jax.model.layers import Role
 from pert_jax.model.model import ModelDef, Params
 from pert_jax.settings.common import TrainSettings
 from pert_jax.training.muon import orthogonalise
+from pert_jax.training.schedule import Schedule
 
 _MOMENTUM = 0.9
 _map_weights: Callable[..., Any] = traverse_util.path_aware_map  # Its function takes a path too.
-
-
-class Schedule(NamedTuple):
-    """Linear warm-up and decay. Neither the first step nor the last has a learning rate of zero.
-
-    The step takes these as arguments, so that another rate or length needs no new compilation.
-    """
-
-    peak: ArrayLike
-    warmup_steps: ArrayLike
-    decay_steps: ArrayLike
-
-    @classmethod
-    def of(cls, settings: TrainSettings, steps: int) -> "Schedule":
-        assert settings.learning_rate is not None, "The caller works an unset rate out."
-        warmup = max(round(settings.warmup * steps), 1)
-        decay = max(steps - warmup, 1)
-        return cls(np.float32(settings.learning_rate), np.int32(warmup), np.int32(decay))
-
-    def rate_after(self, updates: ArrayLike) -> jax.Array:
-        count = jnp.asarray(updates)
-        rise = (count + 1) / self.warmup_steps
-        fall = 1 - (count - self.warmup_steps) / self.decay_steps
-        return jnp.where(count < self.warmup_steps, rise, jnp.maximum(fall, 0)) * self.peak
 
 
 def split_trainable(settings: TrainSettings, model: ModelDef, params: Params) -> tuple[Any, Any]:

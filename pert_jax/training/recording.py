@@ -1,7 +1,8 @@
 """The hooks that write into a run folder, and the restoring of a run from it."""
 
+import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import jax
 
@@ -42,22 +43,28 @@ class Checkpointing(Hook):
     """Saves and restores a run. It comes after the hooks whose work a checkpoint must include.
 
     `before_save` waits for other saves, since a resumed run will not redo them.
+    `kept_steps` are saved and never removed, as the multiples of `train.keep_every` are.
     """
 
     def __init__(
-        self, run: Run, folder: storage.Path, before_save: Callable[[], None] = lambda: None
+        self,
+        run: Run,
+        folder: storage.Path,
+        before_save: Callable[[], None] = lambda: None,
+        kept_steps: Collection[int] = (),
     ) -> None:
         self._run, self.folder, self._before_save = run, folder, before_save
         self._settings, state = run.trainer.settings, run.trainer.abstract_state
         self.every = self._settings.checkpoint_every
-        self.checkpoints = Checkpoints(folder / LATEST, self._settings.keep_every)
+        self._kept_steps = kept_steps
+        self.checkpoints = Checkpoints(folder / LATEST, self._is_kept)
         self.layouts = {"params": state.params, "optimizer": state.optimizer}
 
-    def resume(self) -> None:
+    def resume(self, up_to: float = math.inf) -> None:
         """Takes the run to the newest whole checkpoint, if there is one."""
         run = self._run
         run.log = MetricsLog(hosts.run_on_all_hosts(lambda: read_metrics(self.folder)))
-        self.restore(found := self.checkpoints.latest(self.layouts))
+        self.restore(found := self.checkpoints.latest(self.layouts, up_to))
         if found and found.notes.get("ended_short_of") == run.steps:
             run.steps = run.step
         if run.is_finished:
@@ -72,8 +79,7 @@ class Checkpointing(Hook):
         run.sums = found.notes.get("sums", {}) if found else {}
         run.log.rewind(run.step)
         if run.loss_watch:
-            length = max(batch["input_ids"].shape[1] for batch in run.stages.values())
-            stored = legacy.loss_watch(found.notes, run.log.rows, run.step, length) if found else {}
+            stored = legacy.loss_watch(found.notes, run.log.rows, run.step) if found else {}
             run.loss_watch = LossWatch(**stored)
         if found:
             run.state = run.trainer.restored_state(found.step, **found.trees)
@@ -90,7 +96,7 @@ class Checkpointing(Hook):
             run.stop_requested.set()
 
     def is_due(self, run: Run) -> bool:
-        return run.is_stopping or run.is_multiple(self._settings.keep_every) or super().is_due(run)
+        return run.is_stopping or self._is_kept(run.step) or super().is_due(run)
 
     def __call__(self, run: Run) -> None:
         self._before_save()
@@ -109,6 +115,10 @@ class Checkpointing(Hook):
     def close(self) -> None:
         self.checkpoints.close()
         self._run.log.close()
+
+    def _is_kept(self, step: int) -> bool:
+        period = self._settings.keep_every
+        return step in self._kept_steps or (period > 0 and step % period == 0)
 
     def _count_to_keep(self, run: Run) -> int | None:
         keep = self._settings.keep_checkpoints

@@ -1,8 +1,9 @@
 """After a collapse: which checkpoint to go back to, and the record of the batches skipped."""
 
+import contextlib
 import dataclasses
 
-from pert_jax.errors import Collapsed, Diverged, InputError
+from pert_jax.errors import Collapsed, Diverged, InputError, PertError
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import say
 from pert_jax.training import hosts
@@ -28,6 +29,13 @@ def read_rollbacks(folder: storage.Path) -> list[Rollback]:
         return [Rollback(**each) for each in storage.read_json(file)] if file.exists() else []
     except TypeError:
         raise InputError(f"{file} is damaged. Restore it from a copy.") from None
+
+
+def write_rollbacks(folder: storage.Path, rollbacks: list[Rollback]) -> None:
+    if rollbacks:
+        storage.write_json(folder / ROLLBACKS_FILE, list(map(vars, rollbacks)))
+    else:
+        (folder / ROLLBACKS_FILE).unlink(missing_ok=True)
 
 
 def summary(rollbacks: list[Rollback]) -> str:
@@ -57,8 +65,11 @@ class CollapseGuard(Hook):
         run.skipped_batches = sum(each.skipped_batches for each in self.rollbacks)
 
     def observe(self, run: Run, step: int, loss: float | None) -> None:
-        if loss is not None and run.loss_watch:
-            run.loss_watch.add(step, run.batch_shape[1], loss, self._patience, step in run.stages)
+        assert run.loss_watch
+        if step - 1 in run.phases:
+            run.loss_watch.restart()
+        if loss is not None:
+            run.loss_watch.add(step, loss, self._patience, step in run.phases)
 
     def roll_back(self, run: Run, collapse: Collapsed) -> bool:
         assert run.loss_watch
@@ -67,7 +78,8 @@ class CollapseGuard(Hook):
         except Diverged:
             if (steps := self._saver.checkpoints.steps()) and hosts.is_leader():
                 run.log.rewind(steps[-1])
-                run.log.overwrite(self._folder)
+                with contextlib.suppress(OSError, PertError):  # The collapse is the news.
+                    run.log.write_to(self._folder)
             raise
         del run.state  # The devices may not have room for two.
         self._saver.restore(found)
@@ -77,8 +89,7 @@ class CollapseGuard(Hook):
 
     def record(self) -> None:
         if self.rollbacks != self._recorded:
-            file, content = self._folder / ROLLBACKS_FILE, list(map(vars, self.rollbacks))
-            hosts.on_leader(lambda: storage.write_json(file, content) if content else file.unlink())
+            hosts.on_leader(lambda: write_rollbacks(self._folder, self.rollbacks))
             self._recorded = self.rollbacks
 
     def _go_back(self, collapse: Collapsed, healthy: int) -> Checkpoint | None:

@@ -22,8 +22,8 @@ class Run:
     initial_params: Callable[[], Params]  # A resumed run never calls it.
     # `batches(step, skipped)` yields the batches after that step, from `skipped` further on.
     batches: Callable[[int, int], Generator[HostBatch, None, None]]
-    # Each stage's batch shapes, by its last step. Without them, the step compiles on demand.
-    stages: Mapping[int, Batch] = dataclasses.field(default_factory=dict)
+    # Each phase's batch shapes, by its last step. Without them, the step compiles on demand.
+    phases: Mapping[int, Batch] = dataclasses.field(default_factory=dict)
 
     # A checkpoint stores these.
     step: int = 0
@@ -50,6 +50,11 @@ class Run:
     @property
     def is_finished(self) -> bool:
         return self.step >= self.steps
+
+    @property
+    def phase(self) -> int:
+        """The phase of the latest step, counted from 1."""
+        return 1 + sum(last_step < self.step for last_step in self.phases)
 
     @property
     def is_worth_saving(self) -> bool:

@@ -21,7 +21,8 @@ from pert_jax.training import inference
 from pert_jax.training import mesh as meshes
 from pert_jax.training.accumulation import accumulated_gradients, cached_gradients
 from pert_jax.training.criterion import Criterion, Totals
-from pert_jax.training.optimizer import Schedule, make_optimizer, merge, split_trainable
+from pert_jax.training.optimizer import make_optimizer, merge, split_trainable
+from pert_jax.training.schedule import Schedule
 
 HostBatch = dict[str, np.ndarray]  # This host's rows of a batch
 _MICROBATCH_TOKENS = 4096  # On a CPU more is no faster, and base would outgrow a laptop.
@@ -69,7 +70,7 @@ class Trainer:
         automatic = "bfloat16" if meshes.has_bfloat16(mesh) else "float32"
         self.dtype = automatic if settings.dtype == "auto" else settings.dtype
         self.model = ModelDef(config, criterion.heads, jnp.dtype(self.dtype), settings.remat)
-        self.schedule = Schedule.of(settings, steps)
+        self.schedule = Schedule.of(settings, steps)  # A resumed run puts its own here.
 
         self.abstract_state: TrainState = meshes.abstract(
             jax.eval_shape(self._first_state, self.model.shapes), mesh, settings.fsdp
@@ -81,7 +82,7 @@ class Trainer:
             out_shardings=(self._shardings, meshes.replicated(mesh)),
             donate_argnums=0,
         )
-        self._compiled: dict[tuple[int, ...], futures.Future[Any]] = {}  # By [batch size, length]
+        self._compiled: dict[object, futures.Future[Any]] = {}  # By the shapes of a batch
 
     def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, StepOutput]:
         """Starts `_step` on the devices, and returns without waiting for it."""
@@ -135,7 +136,9 @@ class Trainer:
                 loss = criterion.whole_batch_loss
                 return cached_gradients(embed, loss, trainable, batch, count, all_sum)
             own_loss = functools.partial(call, criterion.loss)
-            return accumulated_gradients(own_loss, trainable, batch, count, all_sum)
+            return accumulated_gradients(
+                own_loss, criterion.minimised, trainable, batch, count, all_sum
+            )
 
         if self.mesh.size == 1:
             with meshes.in_use(self.mesh):
@@ -160,7 +163,8 @@ class Trainer:
 
     def compile(self, batch: Batch) -> futures.Future[Any]:
         """Returns the step for batches of this shape. It compiles in the background."""
-        batch_size, length = shape = batch["input_ids"].shape
+        batch_size, length = batch["input_ids"].shape
+        shape = frozenset((name, x.shape) for name, x in batch.items())
         if shape not in self._compiled:
             say(f"Compiling the training step for {batch_size} x {length} tokens.")
             compiler = futures.ThreadPoolExecutor(1)
@@ -231,10 +235,10 @@ class Trainer:
         trainable, _ = split_trainable(self.settings, self.model, params)
         optimizer = make_optimizer(self.settings, self.model, self.schedule, self.mesh)
         zero = jnp.zeros((), jnp.int32)
-        return TrainState(zero, params, optimizer.init(trainable), zero, self.schedule)
+        return TrainState(zero, params, optimizer.init(trainable), zero, self.schedule.as_arrays())
 
     def _state(self, step: int, params: Params, optimizer: optax.OptState) -> TrainState:
-        numbers = np.int32(step), np.int32(self._seed), self.schedule
+        numbers = np.int32(step), np.int32(self._seed), self.schedule.as_arrays()
         count, seed, schedule = jax.tree.map(
             lambda x: meshes.shard_whole(np.asarray(x), self._shardings.step), numbers
         )

@@ -17,6 +17,7 @@ from pert_jax.model.initialisation import fresh_params, inherited_params, initia
 from pert_jax.model.model import ModelDef, Params
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import say
+from pert_jax.runtime.run_layout import split_step
 from pert_jax.settings.finetuning import FinetuneSettings
 from pert_jax.settings.pretraining import PretrainSettings
 from pert_jax.tokenization import tokenizer_files
@@ -57,6 +58,7 @@ class StartingPoint:
         self.model: SavedModel | None = None  # This is `init_from`, once it has been opened.
         self.spec: ModelSpec | None = None
         self.trained_positions = 0
+        self.tokenizer: Tokenizer | None
         self.fingerprints: dict[str, str] = {}  # A resume refuses other weights at `init_from`.
 
         data = settings.data
@@ -188,18 +190,17 @@ class StartingPoint:
         self.trained_positions = self.spec.known_positions
         if "init_from" in stored:
             self.fingerprints = {"init_from": stored["init_from"]}
-            if storage.path(self._settings.init_from).is_dir():
+            if storage.path(split_step(self._settings.init_from)[0]).is_dir():
                 with contextlib.suppress(InputError):
                     self.fingerprints = {"init_from": checksum(self._read_init_from().params)}
 
-    def _resumed_tokenizer(self, named: Tokenizer | None, run: RunFolder) -> Tokenizer | None:
-        """Returns the run's own, or None if that one came from its corpus."""
+    def _resumed_tokenizer(self, named: Tokenizer | None, run: RunFolder) -> Tokenizer:
         own = run.tokenizer()
         if not named and self._teacher and not self._inherits_tokenizer:
             named = self._teacher.tokenizer
         if named and own.fingerprint not in tokenizer_files.casings(named):
             run.refuse("tokenizer")
-        return own if named or self._inherits_tokenizer else None
+        return own
 
     def _init_model(self) -> SavedModel:
         """A resumed fine-tuning opens `init_from` only now, for a seed that has not begun."""

@@ -9,7 +9,7 @@ from toy_runs import FRESH, Process, flags, overrides
 from benchmarks.accelerator import stored_batches
 from benchmarks.accelerator.__main__ import main
 from benchmarks.pytorch_step import pytorch_step
-from pert_jax.data.stages import Stage
+from pert_jax.data.phases import Phase
 from pert_jax.errors import InputError
 from pert_jax.settings.loading import load as load_settings
 from pert_jax.settings.pretraining import PretrainSettings
@@ -33,7 +33,7 @@ def stored(toy, tmp_path_factory):
 @pytest.mark.slow
 def test_stored_batches_are_whole_and_another_config_is_refused(stored):
     settings = load_settings(PretrainSettings, "base:fast", overrides(SMALL))
-    (batch,) = stored_batches.StoredBatches(stored, settings).training(Stage(96, 8, 0, 1))
+    (batch,) = stored_batches.StoredBatches(stored, settings).training(Phase(96, 8, 0, 1))
     assert (batch["original_ids"] != batch["input_ids"]).any()
     assert np.array_equal(np.sort(batch["original_ids"]), np.sort(batch["input_ids"]))
     with pytest.raises(InputError, match="not from `prepare` with this config"):

@@ -1,18 +1,15 @@
 """Models by name, from a stand-in hub on loopback."""
 
 import hashlib
-import http.server
 import json
 import shutil
-import threading
-import types
 from urllib.parse import unquote
 
 import numpy as np
 import pytest
 from huggingface_hub import constants
-from huggingface_hub.utils import _http
 from published_models import publish
+from stand_in_hub import Handler, serving
 from toy_runs import run, weights
 
 from pert_jax.errors import InputError, Interrupted
@@ -32,17 +29,7 @@ EMBEDDER = {
 }
 
 
-class Handler(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        status, headers, body = self.answer()
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    do_HEAD = do_GET
-
+class Revisions(Handler):
     def answer(self):
         name, _, rest = self.path[1:].partition("/resolve/")
         revision, _, filename = rest.partition("/")
@@ -60,9 +47,6 @@ class Handler(http.server.BaseHTTPRequestHandler):
         body = file.read_bytes()
         return 200, headers | {"ETag": hashlib.sha1(body).hexdigest()}, body
 
-    def log_message(self, *_):
-        pass
-
 
 @pytest.fixture(scope="module")
 def commits(tmp_path_factory):
@@ -76,22 +60,9 @@ def commits(tmp_path_factory):
 
 @pytest.fixture
 def hub(commits, tmp_path, monkeypatch):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.folder, server.fails, server.is_mirror = commits, lambda *_: 0, False
-        address = f"http://127.0.0.1:{server.server_port}"
-        url = address + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        # The library would wait 23 seconds between its retries.
-        clock = types.SimpleNamespace(**vars(_http.time) | {"sleep": lambda _: None})
-        monkeypatch.setattr(_http, "time", clock)
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+    with serving(Revisions, monkeypatch, tmp_path / "cache") as server:
+        server.folder, server.is_mirror = commits, False
         yield server
-        server.shutdown()
 
 
 def assert_is_whole(model):

@@ -135,7 +135,8 @@ def call_api(folder, cloud, kind, arguments):
 
 
 def worker_environment(home, environment):
-    return environment | {
+    own = {name: x for name, x in environment.items() if not name.startswith("WANDB_")}
+    return own | {
         "HOME": str(home),
         "TMPDIR": str(home),
         "HOSTNAME": f"t1v-n-0a1b2c3d-w-{home.name}",

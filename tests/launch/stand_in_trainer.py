@@ -30,6 +30,8 @@ def main():
     print(f"start {start} on worker {worker}", file=sys.stderr)
     with record.open("a") as file:
         print(json.dumps({"argv": sys.argv, "files": sorted(os.listdir())}), file=file)
+    tracking = {name: x for name, x in os.environ.items() if name.startswith("WANDB_")}
+    (folder / f"tracking_{worker}").write_text(json.dumps(tracking))
     if isinstance(action, list):
         time.sleep(action[0])
         sys.exit(action[1])

@@ -322,3 +322,17 @@ def test_a_slice_of_the_bash_launcher_is_taken_over(cloud):
     result = cloud.run("train", TPU, "--", *JOB, "--config.a=it's")
     assert_ended(cloud, result, 0, "taking it over")
     assert cloud.count("create") == 0
+
+
+def test_a_tracker_is_installed_and_its_secret_is_in_no_command(cloud):
+    job = [*JOB, "--config.train.tracker=wandb"]
+    assert "Set WANDB_API_KEY here" in cloud.train(job=job).stderr and not cloud.count("create")
+
+    cloud.environment |= {"WANDB_API_KEY": "very-secret", "WANDB_DIR": "/only/here"}
+    result = cloud.train(job=job)
+    assert_ended(cloud, result, 0)
+    for worker in (0, 1):
+        variables = (cloud.folder / f"tracking_{worker}").read_text()
+        assert variables == '{"WANDB_API_KEY": "very-secret"}'
+    assert (cloud.folder / "uv_calls").read_text().count("--extra wandb") == 2
+    assert "very-secret" not in result.stdout + result.stderr + str(cloud.get("calls"))

@@ -32,7 +32,7 @@ class Case:
         self.packed = next(corpus.full_length.batches(0, size))
 
     def run(self):
-        stages = pretrain.stages_of(self.settings, self.objective, self.corpus)
+        stages = pretrain.phases_of(self.settings, self.objective, self.corpus)
         parts = self.settings, self.objective, self.start, self.corpus, stages
         return pretrain.make_run(*parts, make_mesh())[0]
 

@@ -159,8 +159,7 @@ def test_adapt_keeps_the_published_head_and_logs_before_and_after(
     pert_jax.run("adapt", tmp_path / "run", keys)
     said, logged = capsys.readouterr().err, metrics(tmp_path / "run")
     assert (
-        "with a new pointer head and its own masked-token head" in said
-        and "before   after" in said
+        "with a new pointer head and its own masked-token head" in said and "before   after" in said
     )
     assert [line["step"] for line in logged if "probe/accuracy" in line] == [0, 4, 8]
     trained = metrics(export.parent / "run")[-1]

@@ -6,6 +6,7 @@ import string
 import unicodedata
 from pydoc_data.topics import topics
 
+import numpy as np
 import pytest
 import regex
 import sentencepiece
@@ -222,3 +223,22 @@ def test_boundaries_of_mixed_text():
         13,
         14,
     ]
+
+
+@pytest.mark.parametrize("lowercase", [False, True])
+def test_a_trained_chinese_tokenizer_gives_back_full_width_punctuation(tmp_path, lowercase):
+    import sentencepiece
+    import transformers
+
+    from pert_jax.tokenization import sentencepiece_model
+
+    texts = ["我喜欢吃苹果，今天天气很好！", "语言模型（model）可以学习：词语的顺序。"] * 20
+    trained = sentencepiece_model.train(texts, 100, lowercase)
+    trained.save(tmp_path)
+    text = "苹果，天气！（模型）：学习；很好？顺序……,!"
+    exported = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    own = sentencepiece.SentencePieceProcessor(str(tmp_path / "sentencepiece.model"))
+    ids = exported(text, add_special_tokens=False).input_ids
+    assert exported.decode(ids) == own.decode(ids) == text and own.encode(text) == ids
+    assert load_tokenizer(tmp_path / "sentencepiece.model").fingerprint == trained.fingerprint
+    assert np.array_equal(trained.encode("ｍｏｄｅｌ"), trained.encode("model"))

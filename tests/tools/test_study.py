@@ -13,7 +13,8 @@ from pert_jax.finetuning.task import Feature
 from pert_jax.settings.loading import load as load_settings
 from pert_jax.settings.study import StudySettings
 from pert_jax.tokenization.tokenizer_files import load_tokenizer
-from pert_jax.tools.study import probes, running, tables
+from pert_jax.tools.compare import tables
+from pert_jax.tools.study import probes, running
 from pert_jax.tools.study.timing import step_seconds
 from pert_jax.training.rate_search import best_rate
 
@@ -160,8 +161,8 @@ def test_any_objectives_get_equal_time_beside_a_reference_and_with_few_labels(
     toy, tmp_path, monkeypatch
 ):
     def seconds(recipes, corpus):
-        assert all(each[32] > 0 for each in step_seconds(recipes, corpus))
-        return [{32: 3.0}, {32: 2.0}]
+        assert all(seconds > 0 for (seconds,) in step_seconds(recipes, corpus))
+        return [[3.0], [2.0]]
 
     monkeypatch.setattr(running, "step_seconds", seconds)
     (tmp_path / "own.py").write_text(OWN_STUDY)

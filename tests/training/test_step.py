@@ -23,13 +23,14 @@ from pert_jax.model.model import ModelDef
 from pert_jax.settings.common import TrainSettings
 from pert_jax.training.hardware import peak_flops
 from pert_jax.training.mesh import make_mesh, shard_batch
-from pert_jax.training.optimizer import Schedule, make_optimizer
+from pert_jax.training.optimizer import make_optimizer
+from pert_jax.training.schedule import Schedule
 from pert_jax.training.step import Trainer
 
 
 def optimizer_of(**settings):
     model, settings = ModelDef(SIZE, PERLM.heads), TrainSettings(learning_rate=1, **settings)
-    return make_optimizer(settings, model, Schedule(1, 1, 1), make_mesh())
+    return make_optimizer(settings, model, Schedule(1, 1, 1, 2, 0, 1), make_mesh())
 
 
 @pytest.fixture(scope="module")

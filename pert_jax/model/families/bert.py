@@ -24,6 +24,7 @@ from pert_jax.model.layers import (
     layer_norm,
     linear,
     to_heads,
+    to_last_head,
 )
 from pert_jax.settings.common import ModelSettings
 
@@ -48,6 +49,10 @@ class BertLayer(nnx.Module):
 
     def attention_input(self, x_bnd: jax.Array) -> jax.Array:
         return x_bnd
+
+    def last_head(self, x_bnd: jax.Array, position_ids: jax.Array) -> list[jax.Array]:
+        """Returns its [b, n, e] queries and keys."""
+        return [to_last_head(each, x_bnd, self.config.heads) for each in (self.query, self.key)]
 
     def __call__(
         self, x_bnd: jax.Array, segment_ids: jax.Array, position_ids: jax.Array, dropout: Dropout

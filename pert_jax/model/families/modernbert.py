@@ -29,6 +29,7 @@ from pert_jax.model.layers import (
     linear,
     segment_means,
     to_heads,
+    to_last_head,
 )
 from pert_jax.settings.common import LONGEST_SEQUENCE, ModelSettings
 
@@ -94,6 +95,13 @@ class ModernBertLayer(nnx.Module):
 
     def attention_input(self, x_bnd: jax.Array) -> jax.Array:
         return x_bnd.astype(self.dtype) if self.is_first else self.attention_norm(x_bnd)
+
+    def last_head(self, x_bnd: jax.Array, position_ids: jax.Array) -> list[jax.Array]:
+        """Returns its [b, n, e] queries and keys, rotated."""
+        normed_bnd, heads = self.attention_input(x_bnd), self.config.heads
+        angles_bnf = position_ids[..., None] * self.config.frequencies(self.window is not None)
+        both = (to_last_head(each, normed_bnd, heads) for each in (self.query, self.key))
+        return [_rotate(each[:, None], angles_bnf)[:, 0] for each in both]
 
     def __call__(
         self, x_bnd: jax.Array, segment_ids: jax.Array, position_ids: jax.Array, dropout: Dropout

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from pert_jax import pretrain
-from pert_jax.data import stages, store
-from pert_jax.data.stages import Stage
+from pert_jax.data import store
+from pert_jax.data.phases import UNKNOWN_STEPS, Phase
 from pert_jax.errors import InputError
 from pert_jax.model.dropout import NO_DROPOUT
 from pert_jax.model.model import Batch, ModelDef
@@ -38,15 +38,15 @@ _BYTES_PER_TOKEN, _MOST_BYTES_READ = 4, 32 << 20
 
 
 def plan(settings: PretrainSettings, tpu_type: str) -> Plan:
-    """The figures for one step are the last stage's. Memory is the most that any stage needs."""
+    """The figures for one step are the last phase's. Memory is the most that any phase needs."""
     asked, tokens = settings, _corpus_tokens(settings)
     settings = defaults.within_epochs(settings, tokens / settings.data.seq_len)
     planner = _Planner(settings, Slice.named(tpu_type))
     trainer = planner.trainer(settings.train)
-    estimates = {stage: planner.estimate(trainer, stage) for stage in planner.schedule}
+    estimates = {phase: planner.estimate(trainer, phase) for phase in planner.schedule}
     parts = [planner.describe(trainer, *each) for each in estimates.items()]
     fits = all(each.seconds for each in estimates.values())
-    largest = max(estimates, key=lambda stage: estimates[stage].memory_bytes)
+    largest = max(estimates, key=lambda phase: estimates[phase].memory_bytes)
 
     def total(key: str) -> Any:
         return sum(part["steps"] * part[key] for part in parts) if settings.train.steps else None
@@ -119,19 +119,20 @@ class _Planner:
                 tokenizer = store.Store.open(storage.path(source)).tokenizer()
         self.config = start.architecture(tokenizer or settings.data.vocab_size)
         curriculum = pretrain.curriculum(settings, self.objective)
-        self.schedule = curriculum.schedule(settings.train.steps or stages.UNKNOWN_STEPS)
+        self.schedule = curriculum.schedule(settings.train.steps or UNKNOWN_STEPS)
 
     def trainer(self, train: TrainSettings) -> Trainer:
         settings = dataclasses.replace(self.settings, train=train)
         steps = self.schedule[-1].last_step
         return pretrain.make_trainer(settings, self.objective, self.config, steps, self.mesh)
 
-    def estimate(self, trainer: Trainer, stage: Stage) -> Estimate:
-        batch = batches.abstract(self.objective, stage, self.mesh)
+    def estimate(self, trainer: Trainer, phase: Phase) -> Estimate:
+        objective = batches.in_phase(self.settings, self.objective, phase)
+        batch = batches.abstract(objective, phase, self.mesh)
         if self.method == "arithmetic":
             return _by_arithmetic(trainer, batch, self.slice)
         chosen = ", ".join(f"{name} {getattr(trainer.settings, name)}" for name in _MEMORY_KEYS)
-        say(f"Compiling length {stage.seq_len} with {chosen}. Base takes a few minutes.")
+        say(f"Compiling length {phase.seq_len} with {chosen}. Base takes a few minutes.")
         arguments = trainer.abstract_arguments(batch)
         return tpu_compiler.estimate(trainer.jitted_step, arguments, self.slice)
 
@@ -143,20 +144,21 @@ class _Planner:
         traced = trainer.jitted_step.trace(*trainer.abstract_arguments(batch))
         return traced.lower(lowering_platforms=("tpu",)).as_text("hlo")
 
-    def describe(self, trainer: Trainer, stage: Stage, estimate: Estimate) -> Plan:
-        flops, chips = trainer.flops(stage.batch_size, stage.seq_len), self.slice.chips
-        tokens = stage.batch_size * stage.seq_len
+    def describe(self, trainer: Trainer, phase: Phase, estimate: Estimate) -> Plan:
+        flops, chips = trainer.flops(phase.batch_size, phase.seq_len), self.slice.chips
+        tokens = phase.batch_size * phase.seq_len
         sent = tpu_compiler.bytes_sent(estimate.program or self._lowered, chips)
         sending = sent / self.slice.bytes_per_second  # It is taken not to overlap with compute.
         seconds = estimate.seconds and estimate.seconds + sending
         return {
-            "steps": stage.steps if self.settings.train.steps else None,
-            "batch_size": stage.batch_size,
-            "seq_len": stage.seq_len,
-            "accumulation_steps": trainer.accumulation_steps(stage.batch_size, stage.seq_len),
+            "steps": phase.steps if self.settings.train.steps else None,
+            "batch_size": phase.batch_size,
+            "seq_len": phase.seq_len,
+            **dict(phase.rates),
+            "accumulation_steps": trainer.accumulation_steps(phase.batch_size, phase.seq_len),
             "hbm_bytes": estimate.memory_bytes,
             "tokens_per_step": tokens,
-            "padding_share": 1 - stage.batch_size / padded_size(stage.batch_size, self.mesh),
+            "padding_share": 1 - phase.batch_size / padded_size(phase.batch_size, self.mesh),
             "flops_per_step": flops,
             "estimated_cycles": estimate.cycles,
             "communication_bytes": sent,
@@ -168,12 +170,12 @@ class _Planner:
         }
 
     def settings_that_fit(
-        self, trainer: Trainer, stage: Stage, estimate: Estimate
+        self, trainer: Trainer, phase: Phase, estimate: Estimate
     ) -> dict[str, Any] | None:
-        """Returns the first candidate with which `stage` fits, as changes to the config."""
+        """Returns the first candidate with which `phase` fits, as changes to the config."""
         before = self.settings.train
         for train in self._candidates(trainer, estimate):
-            if train != before and self.estimate(self.trainer(train), stage).seconds:
+            if train != before and self.estimate(self.trainer(train), phase).seconds:
                 changed = (key for key in _MEMORY_KEYS if vars(train)[key] != vars(before)[key])
                 return {f"train.{key}": vars(train)[key] for key in changed}
         return None

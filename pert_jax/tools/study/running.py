@@ -1,4 +1,4 @@
-"""A study's runs, in order. Each is an ordinary run folder, and a finished one is only read."""
+"""A study: it pretrains each model, and then compares them as `compare` does, with two probes."""
 
 import dataclasses
 import functools
@@ -9,10 +9,9 @@ import jax
 
 from pert_jax import legacy
 from pert_jax.data.corpus import CORPUS_FOLDER, as_prepared, open_corpus
-from pert_jax.data.stages import Stage
+from pert_jax.data.phases import Phase
 from pert_jax.errors import Diverged, InputError
 from pert_jax.finetuning import predicting
-from pert_jax.finetuning.run import finetune
 from pert_jax.finetuning.splits import Splits, sample
 from pert_jax.finetuning.tasks import TASKS
 from pert_jax.finetuning.tuning import Featurised
@@ -20,7 +19,7 @@ from pert_jax.formats.opening import open_model
 from pert_jax.model.initialisation import fresh_params
 from pert_jax.model.model import Model, ModelDef
 from pert_jax.objectives.built_in import objective_of
-from pert_jax.pretrain import curriculum, pretrain, stages_of, starting_point
+from pert_jax.pretrain import curriculum, phases_of, pretrain, starting_point
 from pert_jax.pretraining.batches import check_corruption
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import say
@@ -29,6 +28,8 @@ from pert_jax.settings import keys
 from pert_jax.settings.pretraining import PretrainSettings
 from pert_jax.settings.study import PERLM, REFERENCE, SCRATCH, START, TASK_NAMES, StudySettings
 from pert_jax.tokenization.tokenizer import FOLDER
+from pert_jax.tools.compare.fine_tunings import FineTunings, remembered_rate, with_average
+from pert_jax.tools.compare.tables import write
 from pert_jax.tools.probe import with_hint
 from pert_jax.tools.report import write_report
 from pert_jax.tools.study import probes, tables
@@ -62,10 +63,9 @@ def run_study(settings: StudySettings, folder: storage.Path) -> str:
                 "--workdir: the runs of one study must share their settings."
             ) from None
         study.record(results)
-        text = tables.markdown(results)
-        storage.write_text(folder / "tables.md", text)
-        storage.write_text(folder / "scores.svg", tables.picture(results))
+        text = write(tables.without_ablations(results), folder, tables.markdown(results))
         runs = [each["run"] for model in results.values() for each in model["tasks"].values()]
+        runs = [run for run in runs if (folder / run / RESULTS_FILE).exists()]
         runs += [model["run"] for model in results.values() if "run" in model]
         write_report([folder / x for x in runs], folder / "report.html", [settings.own_objective])
     return text
@@ -83,7 +83,9 @@ class Study:
         objectives = list(map(objective_of, recipes))
         lengths = {n for each in map(curriculum, recipes, objectives) for n in each.lengths}
         start = starting_point(recipes[0], objectives[0], corpus_folder=where)
-        self.corpus = open_corpus(settings.data, sorted(lengths), start.tokenizer, where)
+        self.corpus = open_corpus(
+            settings.data, sorted(lengths), start.tokenizer, where, others=settings.phase_sources
+        )
         self.prepared = as_prepared(settings.data, where)
         self.tokenizer = self.corpus.tokenizer()
         for objective in objectives:
@@ -120,10 +122,10 @@ class Study:
             found["name"] = self._init_from(model)
         elif model != SCRATCH:
             found = {"run": self.pretrained(model), "learning_rate": self._pretraining_rate(model)}
-            found["tokens"] = sum(each.tokens for each in self._stages(self._recipe(model)))
+            found["tokens"] = sum(each.tokens for each in self._phases(self._recipe(model)))
         if self._is_probed(model):
             found["word_starts"] = self._cached(f"{model}/word-starts", self._probe_words, model)
-        return found | {"tasks": {x: self.finetuned(model, x) for x in settings.tasks_of(model)}}
+        return found | with_average({x: self.finetuned(model, x) for x in settings.tasks_of(model)})
 
     def pretrained(self, model: str) -> str:
         """Pretrains the model if that is not done yet, and returns its folder in the study."""
@@ -132,14 +134,16 @@ class Study:
         return name
 
     def finetuned(self, model: str, task: str) -> dict[str, Any]:
-        rate, score = self._finetuning_rate(model, task), self._main_score(task)
-        name = _finetuning_name(model, task, rate)
-        runs = self._finetune(model, task, name, rate, self.settings.repeats)["runs"]
-        found = {"run": name, "learning_rate": rate, "score": score}
-        found["values"] = [run[score] for run in runs]
+        searched = self._fine_tunings(self._tuned_as(model), task)
+        rate = searched.search(self._rates(searched.settings), self.settings.rate_widenings)
+        found = self._fine_tunings(model, task).scores(rate)
         # In the word order task, a shuffle would change the answer.
         if self._is_probed(model) and task in self.data and task != "word_order":
-            found["shuffled"] = self._cached(f"{name}/shuffled", self._probe_shuffling, task, name)
+            name = found["run"]
+            if not any((self.folder / name).glob("diverged-*")):
+                found["shuffled"] = self._cached(
+                    f"{name}/shuffled", self._probe_shuffling, task, name
+                )
         return found
 
     def _read(self, task: str) -> Featurised:
@@ -162,15 +166,12 @@ class Study:
             return not self.settings.model.transfer_vocabulary
         return model in self.settings.compared
 
-    def _main_score(self, task: str) -> str:
-        return TASKS[self.settings.finetuning(task, "").task].main_score.name
-
     def _tuned_as(self, model: str) -> str:
         """An ablation takes PerLM's steps and learning rates."""
         return PERLM if model in self.settings.ablated else model
 
-    def _stages(self, recipe: PretrainSettings) -> list[Stage]:
-        return stages_of(recipe, objective_of(recipe), self.corpus)
+    def _phases(self, recipe: PretrainSettings) -> list[Phase]:
+        return phases_of(recipe, objective_of(recipe), self.corpus)
 
     def _recipe(self, model: str, **train: Any) -> PretrainSettings:
         settings, first, timed = self.settings, self.settings.compared[0], self._tuned_as(model)
@@ -183,9 +184,9 @@ class Study:
         """Returns how many steps of the second objective take as long as the first's whole run."""
         say(f"\nTiming the steps of {' and '.join(models)}.")
         recipes = [self.settings.pretraining(model, self.prepared) for model in models]
-        schedules = list(map(self._stages, recipes))
+        schedules = list(map(self._phases, recipes))
         first, second = (
-            sum(stage.steps * seconds[stage.seq_len] for stage in schedule)
+            sum(phase.steps * each for phase, each in zip(schedule, seconds, strict=True))
             for schedule, seconds in zip(schedules, step_seconds(recipes, self.corpus), strict=True)
         )
         return max(round(schedules[0][-1].last_step * first / second), 1)
@@ -199,29 +200,16 @@ class Study:
             settings = self.settings.pretraining(model, self.prepared, **short)
             return self._pretrain(f"{model}/trial-{rate:g}", settings)
 
-        rate = self._best_rate(f"{model}/pretraining", self.settings.train.learning_rate, loss)
-        if len(self.settings.rate_factors) == 1:
+        rates, widenings = self._rates(self.settings), self.settings.rate_widenings
+        search = functools.partial(best_rate, rates, widenings, loss)
+        rate = remembered_rate(self.folder / f"{model}/pretraining-rate.json", rates, search)
+        if len(rates) == 1:
             return rate
-        longer = self._stages(self._recipe(model))[-1].last_step / self.settings.tuning_steps
+        longer = self._phases(self._recipe(model))[-1].last_step / self.settings.tuning_steps
         return rate * longer**self.settings.length_exponent
 
-    def _finetuning_rate(self, model: str, task: str) -> float:
-        """Returns the rate that scores best with the first seed."""
-        model = self._tuned_as(model)
-
-        def error(rate: float) -> float:
-            name = f"{_finetuning_name(model, task, rate)}/{seed_name(self.settings.seed)}"
-            return -self._finetune(model, task, name, rate, 1)[self._main_score(task)]
-
-        rate = self.settings.finetuning(task, "").train.learning_rate
-        return self._best_rate(f"{model}/{task}", rate, error)
-
-    def _best_rate(self, name: str, rate: float | None, loss_at: Callable[[float], float]) -> float:
-        assert rate is not None, "A study's settings refuse an unset rate."
-        rates = sorted(rate * factor for factor in self.settings.rate_factors)
-        if len(rates) == 1:
-            return rates[0]
-        return self._cached(f"{name}-rate", best_rate, rates, self.settings.rate_widenings, loss_at)
+    def _rates(self, settings: Any) -> list[float]:
+        return sorted(settings.train.learning_rate * x for x in self.settings.rate_factors)
 
     def _pretrain(self, name: str, settings: PretrainSettings) -> float:
         """Returns the last held-out loss."""
@@ -234,19 +222,15 @@ class Study:
 
         return self._cached(f"{name}/final-loss", work)
 
-    def _finetune(self, model: str, task: str, name: str, rate: float, repeats: int) -> Any:
-        if not (self.folder / name / RESULTS_FILE).exists():
-            start, tokenizer = self._init_from(model), self.corpus.sources[0].store.folder / FOLDER
-            say(f"\n== {name}")
-            # A given model keeps its own tokenizer, even if the others move to a new one.
-            is_given = model in (START, REFERENCE)
-            settings = self.settings.finetuning(task, "" if is_given else str(tokenizer), start)
-            settings = keys.with_values(settings, {"repeats": repeats, "train.learning_rate": rate})
-            whole = self.splits[settings.task]
-            some = sample(whole.train, settings.data.max_train_examples)
-            splits = dataclasses.replace(whole, train=some)
-            finetune(settings, self.folder / name, splits=splits)
-        return storage.read_json(self.folder / name / RESULTS_FILE)
+    def _fine_tunings(self, model: str, task: str) -> FineTunings:
+        # A given model keeps its own tokenizer, even if the others move to a new one.
+        tokenizer = str(self.corpus.sources[0].store.folder / FOLDER)
+        tokenizer = "" if model in (START, REFERENCE) else tokenizer
+        settings = self.settings.finetuning(task, tokenizer, self._init_from(model))
+        whole, score = self.splits[settings.task], TASKS[settings.task].main_score.name
+        some = sample(whole.train, settings.data.max_train_examples)
+        splits = dataclasses.replace(whole, train=some)
+        return FineTunings(self.folder, f"{_folder_name(model)}/{task}", settings, splits, score)
 
     def _probe_words(self, model: str) -> dict[str, list[float]]:
         settings, encoder = self.settings, ModelDef(self.config)
@@ -301,7 +285,3 @@ def _refuse(folder: storage.Path, difference: str) -> None:
 
 def _folder_name(model: str) -> str:
     return model.replace("=", "-")
-
-
-def _finetuning_name(model: str, task: str, rate: float) -> str:
-    return f"{_folder_name(model)}/{task}-{rate:g}"
