@@ -147,3 +147,17 @@ def test_a_users_head_starts_as_its_constructor_says_and_has_the_role_that_it_de
     assert is_same == [True, False]
     roles = [model.role(("own", *path), 2) for path in (("table",), ("gate", "kernel"))]
     assert roles == [api.Role.NO_DECAY, api.Role.MATRIX]
+
+
+def test_the_example_of_phases_has_long_text_in_its_decay(toy, tmp_path, monkeypatch):
+    config = f"--config={ROOT / 'examples/long_decay.py'}"
+    monkeypatch.chdir(tmp_path)
+    for seed, name in enumerate(("corpus", "books")):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "text.txt").write_text(corpus_text(seed=seed), encoding="utf-8")
+    small = {"model__layers": 2, "model__hidden": 16, "model__heads": 2, "train__steps": 20_000}
+    plan = json.loads(run("plan", config, "--gpu=h100-8", "--json", *flags(**small)))
+    shapes = [(x["steps"], x["batch_size"], x["seq_len"]) for x in plan["stages"]]
+    assert shapes == [(2000, 16_384, 16), (15_000, 256, 1024), (3000, 32, 8192)]
+    shown = run("show", config, "--json", "--count=1", *flags(data__tokenizer=toy.vocabulary))
+    assert len(json.loads(shown)["input_ids"]) <= 16

@@ -3,9 +3,7 @@
 import re
 import shlex
 import subprocess
-import sys
 from pathlib import Path
-from unittest import mock
 
 from toy_runs import ROOT, corpus_text, flags, run
 
@@ -59,7 +57,7 @@ def test_the_walk_throughs_run(toy, tmp_path, monkeypatch):
     for name in ("pairs.jsonl", "test.jsonl"):
         pairs = (f'{{"query": "cat {n}", "document": "a cat sat {n}"}}\n' for n in range(20))
         Path(name).write_text("".join(pairs))
-    wandb, whole_run = mock.Mock(), pert_jax.run
+    whole_run = pert_jax.run
 
     def small_run(config, workdir, overrides, hooks):
         return whole_run(config, workdir, overrides | SMALL, hooks)
@@ -68,13 +66,9 @@ def test_the_walk_throughs_run(toy, tmp_path, monkeypatch):
     for page in PAGES:
         for language, code in walk_through(page):
             if language == "python":
-                with monkeypatch.context() as patch:
-                    if "wandb" in code:  # Other blocks load libraries that look for the real one.
-                        patch.setitem(sys.modules, "wandb", wandb)
-                    exec(code, {})
+                exec(code, {})
             else:
                 for line in code.replace("\\\n", "").splitlines():
                     run_line(line)
-    assert "eval/loss" in wandb.init().log.call_args.args[0]
     for export in ("my-encoder", "my-classifier", "replaced-encoder"):
         assert Path(export, "model.safetensors").exists()

@@ -20,11 +20,12 @@ class _Recipe:
     tiny_rate: float  # The best in sweeps of BERT-Tiny
     epochs: float
     tiny_steps: int  # A model of BERT-Tiny's size needs this many, however few the labels.
+    gain_between: float = 1  # A published model between the two sizes takes this times its rate.
 
 
 _RECIPES = {
     "classify": _Recipe(5e-5, 4e-4, 3, 450),
-    "regress": _Recipe(2e-5, 2e-4, 3, 300),
+    "regress": _Recipe(2e-5, 2e-4, 3, 300, gain_between=2),
     "ner": _Recipe(3e-5, 6e-4, 5, 450),
     # These were not swept. Each follows the task above that is most like it.
     "multilabel": _Recipe(5e-5, 6e-4, 3, 450),
@@ -51,6 +52,7 @@ def completed(
         if smallness > 0:
             tiny_rate = recipe.tiny_rate if is_published else _OWN_TINY_RATE
             rate = _between(recipe.base_rate, tiny_rate, smallness)
+            rate = min(rate * recipe.gain_between, tiny_rate) if is_published else rate
         else:
             rate = recipe.base_rate * (_BASE_SIZE / (config.layers * config.hidden)) ** 0.5
         train = dataclasses.replace(train, learning_rate=float(f"{rate * batch**0.5:.2g}"))
