@@ -18,7 +18,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config = apply_variant(config, variant)
     if variant:  # docs/measurements.md has the evidence for these.
         config.model.heads = 6
-        config.train.update(steps=175_000, warmup=0.05, keep_every=50_000)
+        config.train.update(steps=175_000, warmup=0.05, decay=0.2, keep_every=50_000)
     if variant == "modern":  # ModernBERT-base's published size, with the same token budget
         config.model.update(layers=22, heads=12, intermediate=1152)
         config.data.update(vocab_size=50_368, seq_len=1024)

@@ -20,7 +20,7 @@ def get_config() -> ConfigDict:
         {
             "data.seq_len": 1024,
             "mlm.rate": 0.3,
-        },  # With no length, it takes the steps that are left.
+        },  # It takes the steps that are left.
         {"share": config.train.decay, "data.mixture": [("books/", 3), ("corpus/", 1)]},
     ]
     return config

@@ -151,7 +151,9 @@ def make_run(
     first_weights = trainer.model, spec, tokenizer, settings.seed, sequences
     run = Run(
         trainer,
-        initial_params=functools.partial(start.params, *first_weights),
+        initial_params=functools.partial(
+            start.params, *first_weights, objective.supervised_layer(config)
+        ),
         # These come from data/pipeline.py, which calls `objective.corrupt` on each.
         batches=functools.partial(
             batches.training, settings, objective, corpus, phases, mesh, lanes

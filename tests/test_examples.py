@@ -72,7 +72,7 @@ def test_its_run_exports_without_its_code_and_is_shown_with_it(trained, tmp_path
     assert 0.16 < selected / tokens <= 0.3  # The run's own rate, and not the config's 0.15
     run("report", trained, f"--out={tmp_path}/report.html")
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert "eval/false_alarms" in page and "Add --config" in page
+    assert "False alarms, held out" in page and "Add --config" in page
 
 
 def test_a_folder_that_names_code_does_not_get_it_run(trained, tmp_path, monkeypatch):

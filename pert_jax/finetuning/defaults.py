@@ -21,11 +21,12 @@ class _Recipe:
     epochs: float
     tiny_steps: int  # A model of BERT-Tiny's size needs this many, however few the labels.
     gain_between: float = 1  # A published model between the two sizes takes this times its rate.
+    tiny_epochs: int = 0  # A model of BERT-Tiny's size takes these, if they are more.
 
 
 _RECIPES = {
     "classify": _Recipe(5e-5, 4e-4, 3, 450),
-    "regress": _Recipe(2e-5, 2e-4, 3, 300, gain_between=2),
+    "regress": _Recipe(2e-5, 2e-4, 3, 300, gain_between=2, tiny_epochs=6),
     "ner": _Recipe(3e-5, 6e-4, 5, 450),
     # These were not swept. Each follows the task above that is most like it.
     "multilabel": _Recipe(5e-5, 6e-4, 3, 450),
@@ -59,7 +60,8 @@ def completed(
     if not (train.steps or train.epochs):
         per_epoch = math.ceil(examples / train.batch_size)
         fewest = _between(_BASE_STEPS, recipe.tiny_steps, smallness) / min(batch, 1) ** 0.5
-        epochs = max(recipe.epochs, math.ceil(fewest / per_epoch))
+        usual = int(_between(recipe.epochs, max(recipe.epochs, recipe.tiny_epochs), smallness))
+        epochs = max(usual, math.ceil(fewest / per_epoch))
         train = dataclasses.replace(train, steps=math.ceil(epochs * per_epoch))
     return train
 

@@ -33,12 +33,26 @@ def initial_params(model: ModelDef, seed: int, given: Params | None = None) -> P
 
 
 def fresh_params(
-    model: ModelDef, seed: int, init: str, seq_len: int, given: Params | None = None
+    model: ModelDef,
+    seed: int,
+    init: str,
+    seq_len: int,
+    given: Params | None = None,
+    supervised_layer: int | None = None,
 ) -> Params:
-    """Returns the weights of a model from scratch. `init` is the value of `model.init`."""
+    """Returns the weights of a model from scratch. `init` is the value of `model.init`.
+
+    The last head of a `supervised_layer` is taught where to attend. If it began at a neighbour,
+    unlearning that would wreck the positions that the other heads rely on.
+    """
     params = initial_params(model, seed, given)
     if init == "neighbour":
+        layer = params["encoder"]["layers"].get(str(supervised_layer))
+        last = np.s_[:, -(model.config.hidden // model.config.heads) :]
+        random = {name: layer[name]["kernel"][last].copy() for name in ("query", "key") if layer}
         model.family.attend_to_neighbours(params["encoder"], seq_len)
+        for name, columns in random.items():
+            layer[name]["kernel"][last] = columns
     return params
 
 

@@ -37,10 +37,9 @@ class Matching:
         self, model: Model, batch: Batch, dropout: Dropout, is_skipped_bn: jax.Array | bool = False
     ) -> tuple[jax.Array, Totals]:
         """Returns the [b, n, d] hidden states, and `matching_loss` if it has any weight."""
-        if not self.settings.weight:
-            return model.encode(batch, dropout), {}
         config, inputs = model.encoder.config, (batch[name] for name in ENCODER_INPUTS)
-        layer = matching_layer(config)
+        if (layer := self.layer(config)) is None:
+            return model.encode(batch, dropout), {}
         hidden_bnd, query_bne, key_bne = model.encoder.with_last_head(
             layer, *inputs, dropout=dropout.fork(0)
         )
@@ -69,16 +68,17 @@ class Matching:
             return totals["loss"][0]
         return totals["loss"][0] + self.settings.weight * totals["matching_loss"][0]
 
+    def layer(self, config: Architecture) -> int | None:
+        """Without token types, the head needs a layer below it to tell the two texts apart.
 
-def matching_layer(config: Architecture) -> int:
-    """Without token types, the layer needs one below it to tell the two texts apart.
-
-    It is a global layer, if there is one with a layer above it to use what it finds.
-    """
-    if config.type_vocab_size > 1 or config.layers == 1:
-        return 0
-    windows = family_of(config).windows
-    return next((number for number in range(1, config.layers - 1) if not windows[number]), 1)
+        Its own is then a global one, if there is one with a layer above to use what it finds.
+        """
+        if not self.settings.weight:
+            return None
+        if config.type_vocab_size > 1 or config.layers == 1:
+            return 0
+        windows = family_of(config).windows
+        return next((number for number in range(1, config.layers - 1) if not windows[number]), 1)
 
 
 def _visible(batch: Batch, asked: slice, window: int | None) -> tuple[jax.Array, jax.Array]:

@@ -79,6 +79,9 @@ class Mlm(Objective):
         answers_bk = at_slots(batch["original_ids"], batch["positions"])
         return self.totals(logits_bkv, answers_bk, batch["is_target"]) | matching
 
+    def supervised_layer(self, config: Architecture) -> int | None:
+        return self.matching.layer(config)
+
     def minimised(self, totals: Totals) -> jax.Array:
         return self.matching.minimised(totals)
 

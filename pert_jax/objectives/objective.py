@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 
 from pert_jax.data.layout import Layout, Noise, Tensor
+from pert_jax.model.architecture import Architecture
 from pert_jax.model.model import Batch, Model
 from pert_jax.tokenization.tokenizer import Tokenizer
 from pert_jax.training.criterion import Criterion
@@ -42,6 +43,10 @@ class Objective(Criterion):
     def with_token_entropy(self, entropy: float) -> Self:
         """Takes the loss of guessing tokens by their frequencies: chance for a masked token."""
         return self
+
+    def supervised_layer(self, config: Architecture) -> int | None:
+        """Returns the layer whose last attention head it teaches where to attend, if any."""
+        return None
 
     def fingerprints(self, tokenizer: Tokenizer) -> dict[str, str]:
         """Checksums of the files that it reads, by name. A resume refuses a change to any."""

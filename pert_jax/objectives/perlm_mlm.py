@@ -95,6 +95,9 @@ class PerlmMlm(Objective):
             **matching,
         }
 
+    def supervised_layer(self, config: Architecture) -> int | None:
+        return self.mlm.supervised_layer(config)
+
     def minimised(self, totals: Totals) -> jax.Array:
         return self.mlm.minimised(totals)
 

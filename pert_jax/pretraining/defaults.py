@@ -12,6 +12,7 @@ _ADAPTING_TOKENS = 4096  # `rate_times_hidden` is stated for a step of this size
 _MOST_ADAPTING_GAIN = 4  # From a larger batch. Beyond it the rate would pass pretraining's own.
 _SHORTEST_FITTED, _HIGHEST_FITTED = 300, 2.4e-3  # The steps and the rate at the rule's edges
 _SHALLOW_GAIN = 2.25
+_STABLE_GAIN = 0.8  # The rule was fitted to linear decay, and a peak that is held must be lower.
 
 
 def learning_rate(settings: PretrainSettings, config: Architecture, steps: int) -> float:
@@ -30,6 +31,8 @@ def learning_rate(settings: PretrainSettings, config: Architecture, steps: int) 
         # These two were tuned apart from the BERTs, and only with two layers.
         if config.layers <= 2 and (config.family == ModernBert.name or settings.teacher):
             rate *= _SHALLOW_GAIN
+        if settings.train.schedule == "wsd":
+            rate *= _STABLE_GAIN
     return float(f"{rate:.3g}")
 
 

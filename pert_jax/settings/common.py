@@ -152,7 +152,7 @@ class TrainSettings:
         0, "The warm-up in steps, in place of `train.warmup`", high=2**31 - 2, resume=ANNOUNCED
     )
     decay: float = key(
-        0.3, "With `wsd`, the fraction of the steps that decays to zero", high=1, resume=ANNOUNCED
+        0.5, "With `wsd`, the fraction of the steps that decays to zero", high=1, resume=ANNOUNCED
     )
     weight_decay: float = key(0.01, "Weight decay. Biases, norms and the pooler have none")
     clip_norm: float = key(1.0, "The gradient's largest global norm. 0 turns clipping off")

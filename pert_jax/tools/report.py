@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import glob
 import heapq
 import io
 import itertools
@@ -183,9 +184,7 @@ class Run:
             return {}
         settings = self.home.settings(PretrainSettings)
         names = [*dict(settings.data.sources), *settings.phase_sources]
-        return {
-            f"source-{n}": name.rstrip("/").rpartition("/")[2] for n, name in enumerate(names, 1)
-        }
+        return {f"source-{n}": _short_name(name) for n, name in enumerate(names, 1)}
 
     def importance(self, key: str) -> tuple[int, bool]:
         """Sorts the main score first, and the scores of chance last."""
@@ -251,6 +250,13 @@ def _cells(example: Example, tokenizer: Tokenizer) -> list[dict[str, Any]]:
 
 def _pixels(text: str) -> float:
     return _LETTER_PIXELS * sum(1.7 if unicodedata.east_asian_width(x) in "WF" else 1 for x in text)
+
+
+def _short_name(source: str) -> str:
+    """Returns the last part of a path. A glob keeps the folder that it searches."""
+    parts = source.rstrip("/").split("/")
+    first_pattern = next((n for n, part in enumerate(parts) if glob.has_magic(part)), len(parts))
+    return "/".join(parts[max(first_pattern - 1, 0) :])
 
 
 def _title(score: str) -> str:

@@ -96,13 +96,15 @@ class StartingPoint:
         tokenizer: Tokenizer,
         seed: int,
         corpus: Sequences | None = None,
+        supervised_layer: int | None = None,
     ) -> Params:
         """Returns the weights of step 0. A trained head is kept if it suits this run."""
         settings = self._settings
         if self._teacher and not settings.init_from:
             return student_params(self._teacher, settings.model, model, seed, self._seq_len)
         if not settings.init_from:
-            return fresh_params(model, seed, settings.model.init, self._seq_len)
+            init, length = settings.model.init, self._seq_len
+            return fresh_params(model, seed, init, length, supervised_layer=supervised_layer)
         saved, is_same_task = self._init_model(), self.keeps_task_head(model, spec)
         if settings.model.transfer_vocabulary:
             saved = transferred(saved, tokenizer, corpus)

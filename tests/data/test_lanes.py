@@ -10,7 +10,7 @@ from pert_jax.data.sequences import MixedSequences, PackedSequences, lane_starts
 from pert_jax.runtime import storage, tensorflow
 
 BATCH = 26
-STARTS = lane_starts(8, BATCH)
+STARTS = lane_starts(8, BATCH, BATCH)
 
 
 def numbered(folder, first=0):

@@ -229,7 +229,9 @@ def test_its_own_output_and_a_raw_corpus_json_do_not_confuse_it(toy, tmp_path, c
 
 
 def test_text_is_held_out_by_document(prepare):
-    corpus = prepare(corpus_text(200) + "\n" + corpus_text(200), eval_fraction=0.2)
+    corpus = prepare(
+        corpus_text(200) + "\n" + corpus_text(200), eval_fraction=0.2, deduplicate="none"
+    )
 
     def documents(split):
         flagged = tokens(corpus, [split])
@@ -244,7 +246,7 @@ def test_text_is_held_out_by_document(prepare):
 @pytest.mark.parametrize("separator", ["\n", "\n\n"])
 def test_no_text_is_lost_with_or_without_blank_lines(prepare, separator):
     lines = [line for line in corpus_text(100).split("\n") if line]
-    corpus = prepare(separator.join(lines))
+    corpus = prepare(separator.join(lines), deduplicate="none")
     expected = [token for line in lines for token in corpus.tokenizer().encode(line)[1:-1]]
     rows = all_rows(corpus, 16)
     assert sorted(rows[rows & store.TEXT > 0] & store.ID_MASK) == sorted(expected)
@@ -276,7 +278,9 @@ def test_one_endless_line_takes_bounded_memory(toy, tmp_path, monkeypatch, unit)
     tokenizer, peaks = load_tokenizer(toy.vocabulary), []
     for characters in (1000, 400_000, 1_600_000):  # The first fills the caches.
         (tmp_path / "line.txt").write_text(unit * (characters // len(unit)), encoding="utf-8")
-        settings = CorpusSettings(source=str(tmp_path / "line.txt"), max_unk_rate=1)
+        settings = CorpusSettings(
+            source=str(tmp_path / "line.txt"), max_unk_rate=1, deduplicate="none"
+        )
         tracemalloc.start()
         corpus = preparation.prepare(
             settings, tokenizer, storage.path(tmp_path / str(characters)), Workers(1)

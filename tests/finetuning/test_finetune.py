@@ -216,7 +216,7 @@ def test_rates_and_stopping_follow_dev_and_the_test_split_changes_nothing(toy, t
     run("report", tmp_path / "run", f"--out={tmp_path}/report.html")
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     cells = re.findall(r'/ [\d.]+\)">(\d+)</td>', page)
-    assert len(cells) == 16 and sum(map(int, cells)) == 17 and "test accuracy" in page
+    assert len(cells) == 16 and sum(map(int, cells)) == 17 and "Accuracy on test" in page
 
 
 @pytest.mark.parametrize("task", ["classify", "ner", "qa", "word_order"])

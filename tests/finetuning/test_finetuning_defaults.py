@@ -81,6 +81,7 @@ def test_a_correlation_does_not_keep_predictions_of_the_wrong_scale(toy, tmp_pat
     file = INPUTS / "regress/years.csv"
     keys = {"init_from": toy.run, "data.train": file, "data.eval": file, "best_score": best_score}
     keys |= {"train.steps": 60, "train.learning_rate": 3e-3, "train.eval_every": 2}
+    keys["train.log_every"] = 2
     results = pert_jax.run("regress", tmp_path, keys)
     errors = [row["eval/mean_squared_error"] for row in metrics(tmp_path)]
     assert results["mean_squared_error"] < min(errors) + 0.01 * max(errors) < 0.1 * max(errors)

@@ -93,7 +93,7 @@ def test_it_learns_and_resumes_on_one_host_and_on_two(toy, teacher, student, tmp
 def test_the_teacher_is_an_argument_and_in_no_checkpoint(toy, teacher, student, tmp_path):
     assert open_model(str(student)).params.keys() == {"encoder", "to_teacher"}
     case = Case("distill", keys(toy, teacher), tmp_path)
-    trainer, (batch,) = (made := case.run()).trainer, made.stages.values()
+    trainer, (batch,) = (made := case.run()).trainer, made.phases.values()
     text = trainer.jitted_step.lower(*trainer.abstract_arguments(batch)).as_text()
     signature, _, body = text.partition("func.func public @main")[2].partition("\n")
     table = f"tensor<{case.tokenizer.size}x32xf32>"

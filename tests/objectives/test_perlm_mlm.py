@@ -118,7 +118,7 @@ def test_show_report_and_plan_cover_both_kinds(export, tmp_path):
     )
     run("report", folder, f"--out={tmp_path}/report.html")
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert "eval/masked_accuracy" in page and "by distance moved" in page
+    assert "Masked tokens named right, held out" in page and "by distance moved" in page
     plans = (
         run("plan", "--config=tiny", "--tpu=v4-8", "--json", *flags(objective=name))
         for name in ("perlm", "perlm+mlm")

@@ -44,8 +44,8 @@ def test_every_product_but_the_logits_takes_bfloat16(step):
     found = products(step[1])
     assert len(found) >= 3 * 8  # The layers share one function.
     # The pointer's logits are float32, so the two products of their gradient have such an input.
-    # So are those of the masked tokens, where there are any.
-    heads = len(step[0].model.shapes) - 1
+    # So are those of the masked tokens and of the matching, where there are any.
+    heads = len(step[0].model.shapes) - 1 + ("matching" in step[0].criterion.own_keys)
     assert sum(not all(x.endswith("xbf16") for x in each[:2]) for each in found) == 2 * heads
 
 

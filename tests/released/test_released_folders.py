@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from flax.traverse_util import flatten_dict
 from released_commands import (
     FINETUNE,
     FIRST,
@@ -82,7 +83,7 @@ def test_a_fine_tuning_and_a_study_resume_to_the_same_results():
         run(*STUDY)
         after = json.loads(Path("study/study.json").read_text())["results"]
         assert after.keys() == before.keys()
-        assert all(after[model].items() >= before[model].items() for model in before)
+        assert flatten_dict(after).items() >= flatten_dict(before).items()
 
 
 @pytest.mark.parametrize("release", [FIRST])

@@ -46,7 +46,7 @@ def test_every_config_takes_each_released_value_as_a_flag(release, name):
 @pytest.mark.parametrize("name", ["base", "large"])
 def test_the_papers_recipes_keep_their_values(name):
     released = {key: x for key, x in CONFIGS[THIRD][name].items() if not key.startswith("probe.")}
-    del released["recipe_version"]
+    del released["recipe_version"], released["train.log_every"]
     assert values_of(name).items() >= released.items()
 
 

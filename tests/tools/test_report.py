@@ -39,7 +39,7 @@ def test_a_report_is_self_contained_and_keeps_users_text_as_text(toy, tmp_path):
     assert all(link.startswith("#") for link in links)
     assert {first.name, "init_from", "<img src=x>"} <= set(page.texts) and "seed" not in page.texts
     assert f"{metrics(first)[-1]['eval/moved_accuracy']:.4f}" in page.texts
-    assert sum(tag == "figure" for tag, _ in page.tags) == 7
+    assert sum(tag == "figure" for tag, _ in page.tags) == 10
     assert sum("marker-end" in each for _, each in page.tags) >= 8
     assert any("has no checkpoint yet" in text for text in page.texts)
 

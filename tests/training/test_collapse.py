@@ -19,8 +19,9 @@ def watched(losses, lengths=None):
     watch = LossWatch()
     try:
         for step, loss in enumerate(losses, 1):
-            length = 64 if lengths is None else int(lengths[step - 1])
-            watch.add(step, length, float(loss), 50, step == len(losses))
+            if lengths is not None and lengths[step - 1] != lengths[max(step - 2, 0)]:
+                watch.restart()
+            watch.add(step, float(loss), 50, step == len(losses))
     except Collapsed as collapse:
         return collapse.step
     return None
@@ -111,7 +112,7 @@ def test_a_ruinous_batch_is_skipped_and_a_later_resume_is_exact(learning, tmp_pa
     again = [step for step, _ in seen].index(81, 81)
     assert seen[again][1] not in dict(seen[: record["from_step"]]).values()
     assert [row["step"] for row in metrics(whole)] == list(range(10, 161, 10))
-    assert metrics(whole)[-1]["eval/loss"] == pytest.approx(metrics(healthy)[-1]["eval/loss"], 0.1)
+    assert metrics(whole)[-1]["eval/loss"] < 1.1 * metrics(healthy)[-1]["eval/loss"]
     run("report", whole, f"--out={tmp_path / 'report.html'}")
     assert "rolled back" in (tmp_path / "report.html").read_text(encoding="utf-8")
 

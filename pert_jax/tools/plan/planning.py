@@ -226,10 +226,9 @@ def _memory_bytes(trainer: Trainer, batch: Batch) -> int:
 
 
 def _logits_per_sequence(trainer: Trainer, batch: Batch) -> int:
-    """Counts the outputs of the loss's float32 matmuls. With no layers, those are the heads'."""
+    """Counts the outputs of the loss's float32 matmuls, which are nearly all the heads'."""
     criterion, teacher = trainer.criterion, trainer.criterion.teacher_weights
-    layers = 1 if teacher else 0  # A student's loss reads its last layer.
-    config = dataclasses.replace(trainer.model.config, layers=layers)
+    config = trainer.model.family.lowest_layers(1)
     model = ModelDef(config, criterion.heads, jnp.bfloat16)
     one = {name: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype) for name, x in batch.items()}
     loss = jax.jit(
