@@ -18,7 +18,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config = apply_variant(config, variant)
     if variant:  # docs/measurements.md has the evidence for these.
         config.model.heads = 8
-        config.train.update(steps=560_000, warmup=0.05)
+        config.train.update(steps=560_000, warmup=0.05, decay=0.2)
     if variant == "modern":  # ModernBERT-large's published size, with the same token budget
         config.model.update(layers=28, heads=16, intermediate=2624)
         config.data.update(vocab_size=50_368, seq_len=1024)

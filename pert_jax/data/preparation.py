@@ -68,7 +68,7 @@ def prepare(
     # The workers get a copy of the corpus without its list of files, which may be long.
     work, reader = folder / WORK_FOLDER, dataclasses.replace(corpus)
     options = settings.word_separator, settings.max_unk_rate, hold_out, excluded
-    tokenize = tokenizing.Tokenize(work, work, reader, tokenizer, *options)
+    tokenize = tokenizing.Tokenize(work, work, reader, tokenizer, *options, settings.deduplicate)
     items = tokenizing.work_items(corpus, workers)
     written, read = tokenize.run("prepare", items, workers)
     if not isinstance(items, list):  # This process has read the text itself.

@@ -95,6 +95,7 @@ class Tokenize(Pass):
     max_unk_rate: float
     is_held_out: HoldOut
     excluded: Passages
+    deduplicate: str
 
     def blocks(self, item: Item, counts: Counts) -> store.NewBlocks:
         for documents in chunks(documents_of(self.corpus, item)):
@@ -109,7 +110,8 @@ class Tokenize(Pass):
             if numbers := owners[tokens & store.FIRST > 0].tolist():  # Some may give no token.
                 texts, digests = [documents[n] for n in numbers], [digests[n] for n in numbers]
                 is_held_out = np.array(list(map(self.is_held_out, texts)))
-                rows = cleaning.describe(tokens, is_held_out, self.excluded.are_in(texts), digests)
+                facts = is_held_out, self.excluded.are_in(texts), digests
+                rows = cleaning.describe(tokens, *facts, self.deduplicate)
                 yield 0, tokens
                 yield 1, rows.astype("<u8").view("<i4")
         counts["dropped_lines"] = self.corpus.dropped_lines
@@ -117,7 +119,7 @@ class Tokenize(Pass):
     def cache_key(self, item: Item) -> int:
         # It has the settings too, since a cluster's job from an earlier start may still be writing.
         settings = self.tokenizer.fingerprint, self.word_separator, self.is_held_out
-        return text_sum(map(str, (*item, *settings, self.excluded.fingerprint)))
+        return text_sum(map(str, (*item, *settings, self.excluded.fingerprint, self.deduplicate)))
 
     def review(self, counts: Counts) -> str:
         if counts["tokens"] >= _TOKENS_TO_JUDGE_UNKNOWNS:

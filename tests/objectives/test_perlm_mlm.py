@@ -111,11 +111,8 @@ def test_each_loss_equals_pytorchs_on_the_export(export):
 def test_show_report_and_plan_cover_both_kinds(export, tmp_path):
     folder = export.parent / "run"
     shown = run("show", f"--workdir={folder}")
-    assert (
-        "[moved]" in shown
-        and "([MASK])" in shown
-        and "[MASK]" not in shown.split("restored:")[1].split("\n")[0]
-    )
+    assert "[moved]" in shown and "([MASK])" in shown
+    assert "([MASK])" not in shown.split("restored:")[1].split("\n")[0]
     run("report", folder, f"--out={tmp_path}/report.html")
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "Masked tokens named right, held out" in page and "by distance moved" in page

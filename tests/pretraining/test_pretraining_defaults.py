@@ -29,7 +29,8 @@ def rate(name, **keys):
     ],
 )
 def test_the_rule_gives_each_recipe_its_tuned_rate_and_follows_the_batch(name, tuned):
-    assert rate(name) == pytest.approx(tuned, rel=0.13)
+    assert rate(name, train__schedule="linear") == pytest.approx(tuned, rel=0.13)
+    assert rate(name, train__schedule="wsd") < 0.9 * tuned
     assert rate(name, train__batch_size=2) < 0.5 * rate(name)
 
 
