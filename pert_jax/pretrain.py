@@ -92,13 +92,12 @@ def pretrain(
         hosts.require_same(inputs, "what the objective reads")
         hosts.require_same(start.fingerprints, "the model at init_from")
         inputs |= start.fingerprints
-        kept = {*home.at(past.step).kept_steps}
-        kept |= {schedule.decay_start} if settings.train.schedule == "wsd" else set()
+        kept = branching.steps_to_keep(settings, schedule, home.at(past.step))
         tracked_as = home.tracked_as(settings, is_continued=home.step <= past.step)
         write_config = home.config_writer(
             *(settings, spec, tokenizer, inputs, schedule, phases),
             lanes=lanes,
-            kept_steps=sorted(kept),
+            kept_steps=kept,
             languages=corpus.languages(),
             tracked_as=tracked_as,
         )

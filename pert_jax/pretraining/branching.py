@@ -54,6 +54,11 @@ def before_decay_if_lengthened(past: RunFolder, schedule: Schedule) -> RunFolder
     return past
 
 
+def steps_to_keep(settings: PretrainSettings, schedule: Schedule, home: RunFolder) -> list[int]:
+    """Returns the step before the planned decay, and those before the run's earlier decays."""
+    return sorted({*home.kept_steps, *[schedule.decay_start] * (settings.train.schedule == "wsd")})
+
+
 def start_branch(
     parent: RunFolder,
     folder: storage.Path,

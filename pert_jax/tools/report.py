@@ -4,7 +4,6 @@ import collections
 import functools
 import glob
 import heapq
-import io
 import itertools
 import json
 import unicodedata
@@ -13,11 +12,8 @@ from typing import Any
 
 import jax
 import jinja2
-import matplotlib
 import numpy as np
 from flax import traverse_util
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from pert_jax import legacy
 from pert_jax.errors import InputError
@@ -32,19 +28,16 @@ from pert_jax.runtime.run_layout import rate_folders, seed_folders, seed_name
 from pert_jax.settings.pretraining import PretrainSettings
 from pert_jax.tokenization.spelling import spell
 from pert_jax.tokenization.tokenizer import Tokenizer
+from pert_jax.tools.charts import Points, colour, line_chart
 from pert_jax.tools.showing import held_out_examples
 from pert_jax.training import chance, rollbacks
 from pert_jax.training.metrics import read_metrics
 
-Points = dict[int, float]  # A line of a chart: its height at each x
 _OPENING = "<!doctype html>\n<!-- pert_jax report -->"
 _TOKENS = 32_768  # Each pretrained model is run on this much held-out text.
 _MOST_CLASSES, _MOST_MISTAKES = 30, 20
 _DRAWN, _TOKENS_THAT_FIT = 4, 30
 _LETTER_PIXELS, _GAP_PIXELS = 8.4, 7
-# Most colour-blind readers can tell the first seven apart. They are Okabe and Ito's.
-_COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]
-_COLOURS += ["#882255", "#999933", "#332288"]
 _TITLES = {  # A score that is not here keeps its own name.
     "moved_accuracy": "Moved tokens placed right",
     "kept_accuracy": "Kept tokens left in place",
@@ -299,11 +292,13 @@ def _charts(runs: list[Run]) -> dict[str, str]:
         if any(len(line) > 1 for line in lines):  # The table has a lone point.
             chances = [run.curve(chance_key) if run.curve(key) else {} for run in runs]
             bounds = [[x.first_step for x in run.home.phases[1:]] for run in runs]
-            charts[title] = _chart(lines, chances, unit, bounds=bounds)
+            charts[title] = line_chart(lines, chances, unit, bounds=bounds)
     for measure in _MEASURES:
         if any(lines := [accuracy_by(measure, run.examples) for run in runs]):
             ticks = {power: bin_name(power) for line in lines for power in line}
-            charts[f"Moved tokens placed right, by {measure}"] = _chart(lines, [], "share", ticks)
+            charts[f"Moved tokens placed right, by {measure}"] = line_chart(
+                lines, [], "share", ticks
+            )
     return charts
 
 
@@ -319,51 +314,3 @@ def accuracy_by(measure: str, examples: Sequence[Example]) -> Points:
 
 def bin_name(power: int) -> str:
     return str(2**power) if power < 2 else f"{2 ** (power - 1) + 1}–{2**power}"
-
-
-def _chart(
-    lines: list[Points],
-    chances: list[Points],
-    unit: str,
-    ticks: dict[int, str] | None = None,
-    bounds: Sequence[Sequence[int]] = (),
-) -> str:
-    """Each run has a line, and `bounds` between its phases.
-
-    `unit` is "share" for fractions, or "count" for another axis that starts at zero.
-    """
-    figure = Figure(figsize=(4.6, 2.9), layout="constrained")
-    axes = figure.subplots()
-    for every, style, size in ((lines, "-", 3.5), (chances, ":", 1.5)):
-        for run, line in enumerate(every):
-            marks = style + ("o" if len(line) < 15 else "")
-            axes.plot(list(line), list(line.values()), marks, color=colour(run), lw=1.4, ms=size)
-    for run, steps in enumerate(bounds):
-        for step in steps:
-            axes.axvline(step, color=colour(run), lw=0.8, ls="--", alpha=0.6)
-    if unit:
-        axes.set_ylim(0, 1.08 * max(y for line in lines + chances for y in line.values()) or 1)
-        if unit == "share" or axes.get_ylim()[1] > 1:
-            axes.yaxis.set(
-                major_formatter=PercentFormatter(1) if unit == "share" else EngFormatter()
-            )
-    if ticks:
-        rotation = 40 if len(ticks) > 7 else 0  # More names would overlap.
-        axes.set_xticks(list(ticks), list(ticks.values()), fontsize="small", rotation=rotation)
-    else:
-        axes.xaxis.set(major_locator=MaxNLocator(6, integer=True), major_formatter=EngFormatter())
-    axes.set_xlabel("tokens" if ticks else "step")
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
-    return as_svg(figure)
-
-
-def colour(run: int) -> str:
-    return _COLOURS[run % len(_COLOURS)]
-
-
-def as_svg(figure: Figure) -> str:
-    text, no_metadata = io.StringIO(), dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "pert_jax"}):
-        figure.savefig(text, format="svg", metadata=no_metadata)
-    return "<svg" + text.getvalue().partition("<svg")[2]

@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from pert_jax.errors import Collapsed, InputError, Interrupted, PertError
 from pert_jax.runtime import storage
-from pert_jax.runtime.console import say
+from pert_jax.runtime.console import say, waiting
 from pert_jax.runtime.run_layout import saved_steps
 from pert_jax.training import checkpoint_files as files
 from pert_jax.training import hosts
@@ -48,7 +48,8 @@ class Checkpoints:
         def read() -> Checkpoint | None:
             for step in reversed(steps):
                 try:
-                    return files.read(self.folder, step, layouts)
+                    with waiting(f"Reading step {step:,}"):
+                        return files.read(self.folder, step, layouts)
                 except files.Damaged as damage:
                     say(f"Warning: {damage.finding}")
                     self._damaged.append(step)

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from pert_jax.finetuning import seed_noise
 from pert_jax.runtime import storage
 from pert_jax.runtime.run_layout import RESULTS_FILE
-from pert_jax.tools.report import as_svg, colour
+from pert_jax.tools.charts import as_svg, colour
 
 Results = Mapping[str, Any]  # The `models` of results.json
 Cells = Mapping[str, str]  # A row's cells, by model
