@@ -137,6 +137,6 @@ class Sweep:
 
 def _own_model(folders: Folders) -> storage.Path:
     """Returns the run folder of `tiny:modern` after 10M tokens of English Wikipedia."""
-    keys = {"data.seq_len": 128, "train.batch_size": 16, "train.steps": 4800}
+    keys: dict[str, float] = {"data.seq_len": 128, "train.batch_size": 16, "train.steps": 4800}
     keys |= {"train.learning_rate": 2.25e-3, "train.decay": 0.3}
     return short_run(folders, "tiny:modern", keys)

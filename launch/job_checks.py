@@ -13,6 +13,7 @@ import re
 import subprocess
 import sys
 import urllib.error
+import urllib.parse
 import urllib.request
 from typing import Any
 
@@ -138,7 +139,7 @@ def _paths(options: Options, settings: dict[str, Any], key: str) -> list[str]:
 def _check_path(gcloud: Gcloud, key: str, name: str) -> str:
     """Returns a note, or nothing."""
     entries: set[str] | None = None
-    if key in _MODEL_KEYS:
+    if key in _MODEL_KEYS and name.startswith(("gs://", "/", "~", "configs/")):
         name = re.sub(r"@\d+$", "", name)  # A run's step
     is_new_slice = gcloud.options.verb == "train"  # On one made by hand, the user may put files.
     if name.startswith("gs://"):
@@ -204,11 +205,13 @@ def _listing(gcloud: Gcloud, path: str) -> set[str] | None:
 
 def _hub_files(model: str) -> set[str] | None:
     """Those that matter here. It sends no token, since the workers have none."""
+    model, _, revision = model.partition("@")
+    revision = urllib.parse.quote(revision or "main", safe="")
     if not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", model, re.ASCII):
         return set()
     hub, found = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/"), set()
     for name in ("config.json", *sorted(_SAFETENSORS), *sorted(_PICKLES)):
-        request = urllib.request.Request(f"{hub}/{model}/resolve/main/{name}", method="HEAD")
+        request = urllib.request.Request(f"{hub}/{model}/resolve/{revision}/{name}", method="HEAD")
         try:
             urllib.request.urlopen(request, timeout=12 * limits.QUERY).close()
             found.add(name)

@@ -149,6 +149,12 @@ def merged_checkpoint(folder: Any, merge: Callable[[Any], None]) -> Iterator[Any
         yield merged
 
 
+def corpus_recipe(stored: Json, asked: Json) -> Json:
+    """A corpus that does not record its cleaning had none, and it still serves the default."""
+    uncleaned = {"data.deduplicate": "none"} if asked["data.deduplicate"] == "near" else {}
+    return {"data.exclude": "", **uncleaned} | stored
+
+
 def listed_blocks(manifest: Json, width: int) -> tuple[list[list[int]], list[str]] | None:
     """A corpus of format 1 lists a file for each block. Returns their index entries and names."""
     if manifest["format_version"] > 1:

@@ -10,7 +10,6 @@ from jax.sharding import Mesh
 
 from pert_jax.data.corpus import CORPUS_FOLDER, PackedCorpus, open_corpus, token_entropy
 from pert_jax.data.phases import Curriculum, Phase, continued
-from pert_jax.errors import InputError
 from pert_jax.evaluators import Evaluator, as_hooks
 from pert_jax.formats.model import ModelSpec
 from pert_jax.formats.run_folder import RunFolder
@@ -52,7 +51,7 @@ def pretrain(
 
     The last three arguments are optional additions: the user's code, and a task to track.
     """
-    check_installed(settings.train.tracker)
+    check_installed(settings)
     objective, mesh = objective_of(settings), hosts.start_job(settings)
     with RunFolder.claimed(folder) as home:  # `home` knows what the folder already holds.
         # 1. The config. A run that has begun refuses a change that would spoil its checkpoints.
@@ -93,7 +92,9 @@ def pretrain(
         hosts.require_same(start.fingerprints, "the model at init_from")
         inputs |= start.fingerprints
         kept = branching.steps_to_keep(settings, schedule, home.at(past.step))
-        tracked_as = home.tracked_as(settings, is_continued=home.step <= past.step)
+        tracked_as = home.tracked_as(
+            settings, not branching.leaves_an_ending(home, past.step, run.steps)
+        )
         write_config = home.config_writer(
             *(settings, spec, tokenizer, inputs, schedule, phases),
             lanes=lanes,
@@ -260,14 +261,11 @@ def _plan(
     if not past.has_started:
         return phases, None, past
     steps = phases[-1].last_step
-    if past is not home and past.step >= steps:
-        raise InputError(
-            f"The branch would end at step {steps:,}, and it starts at {past.step:,}. Its steps "
-            "count from its parent's beginning, so raise train.steps."
-        )
+    if past is not home:
+        branching.check_branch(settings, past, corpus, phases)
     has_changed, planned = past.check_schedule(settings, steps), Schedule.of(settings.train, steps)
     if past is home:
-        past = branching.before_decay_if_lengthened(home, planned)
+        past = branching.before_decay_if_lengthened(home, settings, steps)
     done = list(map(corpus.identified, past.phases))
     return continued(done, phases, past.step), past.continued(planned, has_changed), past
 

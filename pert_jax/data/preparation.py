@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from pert_jax import legacy
 from pert_jax.data import cleaning, sampling, store, tokenizing
 from pert_jax.data.cleaning import Fate
 from pert_jax.data.exclusion import Passages
@@ -170,7 +171,7 @@ def _start_or_continue(
 
 
 def _reuse(prepared: Store, corpus: Corpus, stamp: str, recipe: dict[str, Any]) -> Store:
-    for name, before in ({"data.exclude": ""} | prepared.manifest["recipe"]).items():
+    for name, before in legacy.corpus_recipe(prepared.manifest["recipe"], recipe).items():
         if recipe[name] != before:
             is_hash = name in ("data.tokenizer", "data.exclude")
             change = "" if is_hash else f" ({before!r}, now {recipe[name]!r})"

@@ -59,7 +59,7 @@ def finetune(
     task = task_of(settings.task)
     if not settings.data.train:
         raise InputError("Name the training data with --config.data.train=FILE.")
-    check_installed(settings.train.tracker)
+    check_installed(settings)
     hosts.start_job(settings)
     settings = leaving_out(settings, unused_keys(task), task.name)
     with hosts.claim(folder):

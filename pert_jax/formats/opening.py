@@ -6,7 +6,7 @@ from pert_jax.errors import InputError
 from pert_jax.formats import onnx_running, orbax_format, run_folder, transformers_format
 from pert_jax.formats.model import SavedModel
 from pert_jax.runtime import storage
-from pert_jax.runtime.run_layout import CONFIG_FILE, RESULTS_FILE, is_run
+from pert_jax.runtime.run_layout import CONFIG_FILE, RESULTS_FILE, holder_of, is_run
 from pert_jax.tokenization.hub import ModelFiles
 
 INCOMING = ".incoming"  # In a bucket, a new export lies here until it has replaced the old one.
@@ -32,8 +32,8 @@ def open_model(name: str, step: int | None = None, with_mlm_head: bool = False) 
     if not isinstance(config, dict):
         raise InputError(f"{config_file} is not a model's config. Name another folder.")
     if is_run(config):
-        run = run_folder.RunFolder(config_file.parent)
-        return _with_test_scores(run.holding(step).model(step), files, step)
+        run = run_folder.RunFolder(holder_of(config_file.parent, step))
+        return _with_test_scores(run.model(step), files, step)
     if step is not None:
         raise InputError(f"{name} is not a run folder, so it has no steps. Leave the step out.")
     if config.get("format") == "orbax":

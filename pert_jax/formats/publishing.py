@@ -15,6 +15,12 @@ from pert_jax.runtime.console import say, waiting
 from pert_jax.runtime.run_layout import CONFIG_FILE
 from pert_jax.tokenization.hub import REFUSED, status_of
 
+_READ_BY_LOADERS = (
+    *(".safetensors", ".bin", ".onnx", ".onnx_data", ".h5", ".msgpack", ".index.json", ".model"),
+    *("config.json", "special_tokens_map.json", "added_tokens.json", "modules.json"),
+    *("vocab.txt", "vocab.json", "merges.txt", "config_sentence_transformers.json"),
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Destination:
@@ -71,8 +77,7 @@ class Destination:
         if CONFIG_FILE in files:
             file = huggingface_hub.hf_hub_download(self.repository, CONFIG_FILE)
             listed = storage.read_json(storage.path(file)).get(MANIFEST_KEY, {}).get("files", ())
-        weights = (".safetensors", ".bin", ".onnx", ".onnx_data", ".h5", ".msgpack", ".index.json")
-        return {name for name in files if name in listed or name.endswith(weights)}
+        return {name for name in files if name in listed or name.endswith(_READ_BY_LOADERS)}
 
     @contextlib.contextmanager
     def _explaining_failures(self) -> Iterator[None]:

@@ -18,6 +18,7 @@ from pert_jax.runtime.run_layout import BEST, CONFIG_FILE, LATEST, RESULTS_FILE,
 from pert_jax.settings import keys
 from pert_jax.settings.common import TrainSettings
 from pert_jax.settings.keys import Resume, Settings
+from pert_jax.tokenization.hub import is_from_hub
 from pert_jax.tokenization.tokenizer import FOLDER, Tokenizer
 from pert_jax.tokenization.tokenizer_files import load_tokenizer
 from pert_jax.training import chance, checkpoint_files, hosts
@@ -71,15 +72,6 @@ class RunFolder:
         earlier = copy.copy(self)
         earlier.steps = [each for each in self.steps if each <= step]
         return earlier
-
-    def holding(self, step: int | None) -> "RunFolder":
-        """Returns this run, or else the ending that took this step when the run was lengthened."""
-        if step is not None and step not in self.steps:
-            for entry in storage.visible_entries(self.folder):
-                if entry.name.startswith(run_layout.ENDING) and step in saved_steps(entry / LATEST):
-                    say(f"Step {step:,} is that of an earlier ending, {entry}.")
-                    return RunFolder(entry)
-        return self
 
     @property
     def phases(self) -> list[Phase]:
@@ -162,9 +154,14 @@ class RunFolder:
 
     def continued(self, planned: Schedule, has_changed: bool) -> Schedule:
         """Returns the learning rates from here on, which never rise faster than in a warm-up."""
-        if has_changed:
-            return planned.following(self.schedule, self.step)
-        return self.schedule if self.step and "rate_schedule" in self.config else planned
+        if not (has_changed or (self.step and "rate_schedule" in self.config)):
+            return planned
+        old = self.schedule
+        if self.step < old.changed_at and old.rate_then < old.peak:  # A branch from before then
+            rows = (x for x in read_metrics(self.folder) if x["step"] <= self.step)
+            rate = [0, *(x["learning_rate"] for x in rows if "learning_rate" in x)][-1]
+            old, has_changed = old._replace(changed_at=self.step, rate_then=rate), True
+        return planned.following(old, self.step) if has_changed else old
 
     def tracked_as(self, settings: Any, is_continued: bool = True) -> str:
         """Returns the run's id in a tracker. A run that rewrites its past gets a new one."""
@@ -209,6 +206,7 @@ class RunFolder:
             "fingerprints": fingerprints,
             "schedule": [dataclasses.asdict(phase) for phase in phases],
             "rate_schedule": schedule._asdict(),
+            "base_model": self._base_model(settings),
             **records,
         }
 
@@ -218,6 +216,12 @@ class RunFolder:
             storage.write_json(self.folder / CONFIG_FILE, config)
 
         return lambda: hosts.on_leader(write)
+
+    def _base_model(self, settings: Any) -> str:
+        """Only the machine that has fetched a model can tell its hub name from a relative path."""
+        start = settings.init_from or getattr(settings, "teacher", "")
+        known = self.config.get("base_model", "") if self.has_started else ""
+        return known or (start.partition("@")[0] if start and is_from_hub(start) else "")
 
     @contextlib.contextmanager
     def undone_on_failure(self) -> Iterator[None]:
@@ -260,6 +264,7 @@ class RunFolder:
         history = {"settings": self.stored_settings, "step": step, "scores": scores}
         history |= {"kind": self.config["kind"], **self._caveats(step, rows)}
         done = [each.between(0, step) for each in self.phases if each.first_step < step]
+        history["base_model"] = self.config.get("base_model", "")
         history["languages"] = self.config.get("languages", [])
         history["tokens"] = sum(each.tokens for each in done)
         spec, reached = self.spec, [each.seq_len for each in done]

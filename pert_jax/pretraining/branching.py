@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from pert_jax.data.corpus import CORPUS_FOLDER, PackedCorpus
+from pert_jax.data.phases import Phase
 from pert_jax.errors import InputError
 from pert_jax.formats.run_folder import RunFolder
 from pert_jax.runtime import run_layout, storage
@@ -28,9 +30,8 @@ _INHERITED = (
 def history_of(settings: PretrainSettings, home: RunFolder) -> RunFolder:
     """Returns the folder that holds the run's past: its own, or for a new branch its parent's."""
     if home.has_started:
-        # A parent may have moved, so only the step is compared.
         before = home.settings(PretrainSettings).branch_from if home.is_pretraining else ""
-        if before.rpartition("@")[2] != settings.branch_from.rpartition("@")[2]:
+        if not _is_same_point(before, settings.branch_from):
             home.refuse(f"branch_from ({before!r}, now {settings.branch_from!r})")
     if home.has_started or not settings.branch_from:
         return home
@@ -45,13 +46,53 @@ def history_of(settings: PretrainSettings, home: RunFolder) -> RunFolder:
     return parent
 
 
-def before_decay_if_lengthened(past: RunFolder, schedule: Schedule) -> RunFolder:
+def _is_same_point(before: str, now: str) -> bool:
+    """A parent that is no longer in its old place may have moved to the new one."""
+    (old, _, old_step), (new, _, new_step) = before.rpartition("@"), now.rpartition("@")
+    is_other = old and storage.path(old) != storage.path(new) and storage.path(old).exists()
+    return old_step == new_step and not is_other
+
+
+def check_branch(
+    settings: PretrainSettings, parent: RunFolder, corpus: PackedCorpus, phases: Sequence[Phase]
+) -> None:
+    """Refuses a new branch that would not train on what the user expects."""
+    if parent.step >= (steps := phases[-1].last_step):
+        raise InputError(
+            f"The branch would end at step {steps:,}, and it starts at {parent.step:,}. Its steps "
+            "count from its parent's beginning, so raise train.steps."
+        )
+    read = {name for each in phases if each.last_step > parent.step for name, _ in each.mixture}
+    if not settings.origin.own_keys & {"data.source", "data.mixture"}:
+        if corpus.fingerprint != parent.config["fingerprints"]["data"]:
+            raise InputError(
+                f"The text of {parent.folder} is no longer the one that it was trained on. Name "
+                f"the text for the branch as data.source, such as {parent.folder / CORPUS_FOLDER}."
+            )
+    elif corpus.fingerprint != parent.config["fingerprints"]["data"]:
+        for source in corpus.sources:
+            if source.share and source.store.fingerprint not in read:
+                raise InputError(
+                    f"The branch would never read {source.name}, because the phases that are left "
+                    "have text of their own. Give it other phases, or none with --config.phases=''."
+                )
+
+
+def before_decay_if_lengthened(
+    past: RunFolder, settings: PretrainSettings, steps: int
+) -> RunFolder:
     """A longer run would still have been at its peak rate, so it goes back to before the decay."""
     old = past.schedule
-    is_longer = schedule.last_step > old.last_step and schedule.decay_start >= old.decay_start
+    is_longer = steps > old.last_step and settings.train.schedule == "wsd"
     if is_longer and old.decay_start in past.kept_steps and old.decay_start in past.steps[:-1]:
         return past.at(old.decay_start)
     return past
+
+
+def leaves_an_ending(home: RunFolder, step: int, steps: int) -> bool:
+    """Returns whether a run goes back to `step` to be lengthened, or did at its last try."""
+    ending = home.folder / f"{run_layout.ENDING}{home.planned_steps}"
+    return home.step > step or (steps > home.planned_steps and ending.exists())
 
 
 def steps_to_keep(settings: PretrainSettings, schedule: Schedule, home: RunFolder) -> list[int]:

@@ -6,6 +6,7 @@ from typing import Any
 from pert_jax import legacy
 from pert_jax.errors import InputError
 from pert_jax.runtime import storage
+from pert_jax.runtime.console import say
 
 FORMAT_VERSION = 4  # Run folders, studies and exports share it.
 CONFIG_FILE = "config.json"  # An export has one too.
@@ -17,7 +18,7 @@ PRETRAINING, FINETUNING, STUDY = "pretraining", "finetuning", "study"  # The kin
 _NOT_SETTINGS = (
     *("format_version", "format", "kind", "recipe"),
     *("spec", "fingerprints", "schedule", "lanes"),
-    *("rate_schedule", "kept_steps", "languages", "tracked_as"),
+    *("rate_schedule", "kept_steps", "languages", "base_model", "tracked_as"),
 )
 
 
@@ -60,10 +61,22 @@ def split_step(name: str) -> tuple[str, int | None]:
     return (folder, int(step)) if is_step and storage.path(folder).exists() else (name, None)
 
 
+def holder_of(folder: storage.Path, step: int | None) -> storage.Path:
+    """Returns the run, or else the ending that took this step when the run was lengthened."""
+    entries = storage.visible_entries(folder) if step is not None and folder.is_dir() else []
+    for ending in entries:
+        if ending.name.startswith(ENDING) and step in saved_steps(ending / LATEST):
+            if step not in saved_steps(folder / LATEST):
+                say(f"Step {step:,} is that of an earlier ending, {ending}.")
+                return ending
+            say(f"This is step {step:,} of the longer run. For the earlier ending, name {ending}.")
+    return folder
+
+
 def branch_point(name: str) -> tuple[storage.Path, int]:
     """Returns the parent's folder and the step that `branch_from` names."""
     parent, step = split_step(name)
-    folder = storage.path(parent)
+    folder = holder_of(storage.path(parent), step)
     steps = saved_steps(folder / LATEST) if folder.is_dir() else []
     if not steps or read_config(folder).get("kind") != PRETRAINING:
         raise InputError(

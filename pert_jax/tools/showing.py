@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pert_jax import pretrain
-from pert_jax.data import pipeline
+from pert_jax.data import pipeline, store
 from pert_jax.data.corpus import CORPUS_FOLDER, PackedCorpus, as_prepared, open_corpus
 from pert_jax.data.sequences import lane_starts
 from pert_jax.errors import InputError
@@ -99,9 +99,13 @@ def _opened(
         trained = run.settings(PretrainSettings).data
         if (data.sources, data.eval) == (trained.sources, trained.eval):
             data = as_prepared(data, folder / CORPUS_FOLDER)
+            if all(store.is_store(name) for name, _ in data.sources):  # They are clean already.
+                data = dataclasses.replace(data, exclude=())
     tokenizer = (model if folder else pretrain.starting_point(settings, objective)).tokenizer
     with tempfile.TemporaryDirectory() as scratch:
         home = storage.path(scratch) / CORPUS_FOLDER
         data = TaskProbe(dataclasses.replace(settings, data=data)).corpus_settings(home)
         lengths = pretrain.curriculum(settings, objective).lengths
-        yield open_corpus(data, lengths, tokenizer, home, others=settings.phase_sources), runner
+        # Only the first phase is shown. Its sources go by the names that the settings give them.
+        others = [x for each in settings.phases[:1] for x, _ in each.get("data.mixture", ())]
+        yield open_corpus(data, lengths, tokenizer, home, others=others), runner

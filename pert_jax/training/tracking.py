@@ -29,7 +29,9 @@ _SECRET_NAME = re.compile(r"KEY|TOKEN|PASSWORD|SECRET|WEBHOOK")
 _SECRET_IN_URL = re.compile(r"(?<=://)[^/\s]*(?=@)|(?<=[?&])[^\s'\"]*")
 
 
-def check_installed(tracker: str) -> None:
+def check_installed(settings: Any) -> None:
+    """A tracker that a resumed run has only kept must not stop it, so that one fails later."""
+    tracker = settings.train.tracker if "train.tracker" in settings.origin.own_keys else ""
     if tracker and not importlib.util.find_spec(tracker):
         raise InputError(
             f"train.tracker is {tracker}, which is not installed. Run `pip install "

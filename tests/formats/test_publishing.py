@@ -1,5 +1,7 @@
 """`export --push`, against a stand-in hub on loopback."""
 
+import shutil
+
 import huggingface_hub
 import numpy as np
 import pytest
@@ -44,6 +46,7 @@ def test_a_push_is_private_and_loads_back_in_transformers(toy, hub, capsys):
 def test_the_card_of_a_continued_hub_model_names_it(toy, hub, tmp_path):
     run("export", toy.run, f"--push={NAME}")
     run(*toy.train(tmp_path / "run", init_from=NAME, objective="mlm", train__steps=2))
+    shutil.rmtree(tmp_path / "cache")  # As on another machine
     run("export", tmp_path / "run", "--push=someone/next", "--public", "--language=en,de")
     card = card_of(hub, "someone/next").data
     assert (card.base_model, card.pipeline_tag, card.language) == (NAME, "fill-mask", ["en", "de"])

@@ -73,6 +73,13 @@ def test_a_finished_linear_run_warms_up_again_and_resumes_exactly(toy, tmp_path)
     run(*toy.train(again, **longer))
     assert_same(again, folder)
 
+    # A branch from before the change must not inherit the rate of zero that came after it.
+    run(
+        "train", "--config=tiny", f"--workdir={tmp_path / 'b'}", f"--config.branch_from={folder}@14"
+    )
+    found = [row["learning_rate"] for row in metrics(tmp_path / "b")]
+    assert found[13:16] == pytest.approx([1.4e-3, 1.6e-3, 5e-3 / 3])
+
 
 @pytest.mark.parametrize("is_finished", [True, False])
 def test_a_lengthened_run_equals_one_that_was_planned_so(toy, planned, tmp_path, is_finished):
@@ -150,6 +157,26 @@ def test_a_branch_anneals_on_other_text_with_another_batch(toy, planned, tmp_pat
     assert first.mixture != second.mixture
     run("export", tmp_path / "branch", tmp_path / "out")
     assert str(planned) not in str(snapshot(tmp_path / "out"))
+
+    command = "train", "--config=tiny", f"--workdir={tmp_path / 'branch'}"
+    with pytest.raises(InputError, match="another branch_from"):
+        run(*command, *flags(**keys | {"branch_from": f"{planned / '40'}@12"}))
+    run(*command, *flags(**keys | {"train__steps": 18}))  # Its plan decays from before step 12.
+    assert metrics(tmp_path / "branch/ending-16") == rows
+    assert metrics(tmp_path / "branch")[6]["learning_rate"] == pytest.approx(2e-3 * 5 / 6)
+
+
+def test_a_branch_is_refused_if_it_would_train_on_unexpected_text(toy, tmp_path):
+    for seed, name in enumerate(("own", "late", "new")):
+        (tmp_path / name).write_text(corpus_text(seed=seed), encoding="utf-8")
+    phases = [{"steps": 7}, {"data.source": str(tmp_path / "late")}]
+    run(*toy.train(tmp_path / "parent", data__source=tmp_path / "own", phases=phases))
+    command = "train", "--config=tiny", f"--config.branch_from={tmp_path / 'parent'}@7"
+    with pytest.raises(InputError, match="would never read .*new"):
+        run(*command, f"--workdir={tmp_path / 'a'}", *flags(data__source=tmp_path / "new"))
+    (tmp_path / "own").write_text(corpus_text(50), encoding="utf-8")
+    with pytest.raises(InputError, match="no longer the one that it was trained on"):
+        run(*command, f"--workdir={tmp_path / 'b'}")
 
 
 @pytest.mark.parametrize(

@@ -273,6 +273,7 @@ def test_the_plan_the_report_and_the_card_cover_the_phases(toy, phased, phased_k
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     for words in ("perlm.rate=0.3", "corpus.txt, other.txt", "Learning rate", "Gradient norm"):
         assert words in page
+    assert len(json.loads(run("show", f"--workdir={phased}", "--json", "--count=1"))["targets"]) > 4
     run("export", phased, tmp_path / "out")
     card = (tmp_path / "out/README.md").read_text()
     assert f"{tokens:,}" in card and "other.txt" in card

@@ -111,6 +111,18 @@ def test_a_model_that_diverges_scores_zero_and_the_rest_go_on(toy, suite, tmp_pa
     assert tasks["size"]["learning_rate"] == 0.01 and tasks["size"]["mean"] != 0
 
 
+def test_a_run_that_is_still_training_may_delete_its_checkpoint(toy, suite, tmp_path, monkeypatch):
+    unfinished, finetune = toy.unfinished(tmp_path / "run"), fine_tunings.finetune
+
+    def delete_and_finetune(*arguments, **named):
+        shutil.rmtree(unfinished / "checkpoints", ignore_errors=True)
+        return finetune(*arguments, **named)
+
+    monkeypatch.setattr(fine_tunings, "finetune", delete_and_finetune)
+    options = f"--suite={suite}", f"--workdir={tmp_path / 'out'}", "--seeds=1", *SHORT
+    assert "Average" in run("compare", unfinished, *options, "--config.train.learning_rate=0.01")
+
+
 def test_the_table_goes_on_the_card_of_those_weights_only(toy, compared, tmp_path):
     run("export", toy.run, tmp_path / "out", f"--comparison={compared[0]}")
     card = (tmp_path / "out/README.md").read_text(encoding="utf-8")

@@ -14,12 +14,20 @@ from pert_jax.errors import InputError
 from pert_jax.finetuning.run import Finetuning
 from pert_jax.finetuning.splits import Splits
 from pert_jax.finetuning.tasks import task_of
+from pert_jax.formats.exporting import Export, export
 from pert_jax.formats.model import SavedModel
 from pert_jax.formats.opening import open_model
 from pert_jax.formats.privacy import public_name
+from pert_jax.formats.run_folder import RunFolder
 from pert_jax.model.model import ENCODER_INPUTS, Model
 from pert_jax.runtime import storage
-from pert_jax.runtime.run_layout import FORMAT_VERSION, LATEST, RESULTS_FILE, split_step
+from pert_jax.runtime.run_layout import (
+    CONFIG_FILE,
+    FORMAT_VERSION,
+    LATEST,
+    RESULTS_FILE,
+    split_step,
+)
 from pert_jax.runtime.stopwatch import alternate
 from pert_jax.settings import keys, loading
 from pert_jax.settings.finetuning import FinetuneSettings
@@ -82,8 +90,11 @@ class _Entrant:
         model = open_model(name)
         weights = checksum(model.params["encoder"])
         home = re.sub(r"[^\w.-]+", "-", name)[-60:].strip(".-") + f"-{weights}"
-        is_run = model.is_pretraining and (storage.path(split_step(name)[0]) / LATEST).exists()
-        start = f"{split_step(name)[0]}@{model.history['step']}" if is_run else name
+        start, run = name, storage.path(split_step(name)[0])
+        if (run / LATEST).exists() and RunFolder(run).step < RunFolder(run).planned_steps:
+            start = str(copy := folder / home / "model")  # The run may soon delete this checkpoint.
+            if not (copy / CONFIG_FILE).exists():
+                export(str(run), model.history["step"], Export(copy, overwrite=True))
         facts = {
             "parameters": sum(each.size for each in jax.tree.leaves(model.params["encoder"])),
             "tokens_per_second": storage.remembered(
