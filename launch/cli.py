@@ -7,7 +7,7 @@ import tempfile
 import traceback
 from pathlib import Path
 
-from launch import console, job_checks, machine_checks
+from launch import console, job_checks, machine_checks, permissions
 from launch.console import FAILED, MISTAKE, Exit, say, show
 from launch.gcloud import Answer, DryGcloud, Gcloud
 from launch.options import ROOT, Options, parse
@@ -37,6 +37,8 @@ class Launcher:
 
     def train(self) -> None:
         self.slice.look_up()
+        if self.slice.state == GONE:
+            permissions.check_self_deletion(self.gcloud)
         self.workers.tracker = job_checks.check_job(self.gcloud)
         self.workers.pack_code()
         Supervisor(self.gcloud, self.slice, self.workers).run()

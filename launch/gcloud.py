@@ -41,7 +41,10 @@ class Gcloud:
         self.options, self.environment = options, dict(os.environ)
 
     def call(self, *arguments: str, minutes: float = limits.QUERY) -> Answer:
-        return self._run(["gcloud", *arguments, *self.options.project_flag, "--quiet"], minutes)
+        # A custom role names its own home, which gcloud takes in place of the project.
+        has_home = any(x.startswith(("--project=", "--organization=")) for x in arguments)
+        project = () if has_home else self.options.project_flag
+        return self._run(["gcloud", *arguments, *project, "--quiet"], minutes)
 
     def tpus(self, *arguments: str, minutes: float = limits.QUERY) -> Answer:
         zone = f"--zone={self.options.zone}"

@@ -31,8 +31,10 @@ _DATA_KEYS = (
     "data.exclude",
     "probe.data.train",
     "probe.data.eval",
+    "mac.synonyms",
 )
-_MODEL_KEYS = ("data.tokenizer", "init_from", "branch_from")  # Most may also be names on the hub.
+_STARTS = ("init_from", "teacher", "mac.embeddings")  # Each names a model whose weights are read.
+_MODEL_KEYS = ("data.tokenizer", "branch_from", *_STARTS)  # Most may also be names on the hub.
 _SAFETENSORS = {"model.safetensors", "model.safetensors.index.json"}
 _PICKLES = {"pytorch_model.bin", "pytorch_model.bin.index.json"}
 _CONFIGS = {"config.json", "bert_config.json", "results.json"}
@@ -154,14 +156,14 @@ def _check_path(gcloud: Gcloud, key: str, name: str) -> str:
             f"In {key}, {name} is on this machine, which the workers cannot read. Copy it to a "
             "bucket and give its gs:// path.",
         )
-    elif key == "init_from" and not name.startswith(("/", "~")) and not gcloud.options.dry_run:
+    elif key in _STARTS and not name.startswith(("/", "~")) and not gcloud.options.dry_run:
         entries = _hub_files(name)
     elif key not in _MODEL_KEYS and is_new_slice and not re.match("builtin$|tfds:|[/~]", name):
         raise Exit(MISTAKE, f"{key} names {name}, which the workers lack. Give a gs:// path.")
     if entries is None:
-        is_unknown = key == "init_from" or name.startswith("gs://")
+        is_unknown = key in _STARTS or name.startswith("gs://")
         return f"{name} could not be checked." if is_unknown and not gcloud.options.dry_run else ""
-    return _check_model(name, entries) if key == "init_from" else _check_corpus(key, name, entries)
+    return _check_model(key, name, entries) if key in _STARTS else _check_corpus(key, name, entries)
 
 
 def _check_corpus(key: str, name: str, entries: set[str]) -> str:
@@ -176,18 +178,18 @@ def _check_corpus(key: str, name: str, entries: set[str]) -> str:
     return ""
 
 
-def _check_model(name: str, entries: set[str]) -> str:
+def _check_model(key: str, name: str, entries: set[str]) -> str:
     if not entries & _CONFIGS:
         raise Exit(
             MISTAKE,
-            f"init_from names {name}, where the workers find no config.json. Name a run, an export "
+            f"{key} names {name}, where the workers find no config.json. Name a run, an export "
             "or a public model.",
         )
     if entries & _PICKLES and not entries & _SAFETENSORS:
         raise Exit(
             MISTAKE,
             f"{name} has only PyTorch's .bin weights, and the workers have no PyTorch. Convert it "
-            f"here with `pert-jax export {name} gs://BUCKET/model`, and give that as init_from.",
+            f"here with `pert-jax export {name} gs://BUCKET/model`, and give that as {key}.",
         )
     return ""
 

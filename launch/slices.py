@@ -171,10 +171,9 @@ class Slice:
             say(f"{self.name} is deleted.")
         return answer
 
-    def worker_command(self, *action: str) -> str:
+    def deletion(self, name: str) -> str:
         """Shell for a worker. Before gcloud 467, which an image may have, these were in alpha."""
-        verb, *flags = action
-        rest = ["compute", "tpus", "queued-resources", verb, self.name, *flags]
+        rest = ["compute", "tpus", "queued-resources", "delete", name, "--force", "--async"]
         rest += [f"--zone={self._options.zone}", *self._options.project_flag, "--quiet"]
         return f"PATH=$PATH:/snap/bin; gcloud {shlex.join(rest)} || gcloud alpha {shlex.join(rest)}"
 

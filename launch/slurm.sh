@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Trains on GPUs under Slurm, one process for each, and goes back in the queue when it is cut short.
+# Trains on GPUs under Slurm, and goes back in the queue when it is cut short.
 #
 #   sbatch --nodes=2 --ntasks-per-node=8 --gpus-per-node=8 --time=24:00:00 launch/slurm.sh \
 #     train --config=base:modern --config.data.source=prepared --workdir=runs/base
@@ -11,7 +11,6 @@
 #SBATCH --cpus-per-task=8
 #SBATCH --requeue
 #SBATCH --open-mode=append
-#SBATCH --signal=TERM@300
 set -uo pipefail
 
 interrupted=75
@@ -22,8 +21,15 @@ if [[ $# -eq 0 || -z ${SLURM_JOB_ID:-} ]]; then
   exit 2
 fi
 
-# Slurm sends SIGTERM to the trainers before the time limit and at a preemption, and they save. This
-# shell may get it too, and must outlive them.
+# The trainers save on SIGTERM. They get it five minutes before the time limit, or in a short job
+# when a quarter of the time is left.
+end=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$SLURM_JOB_ID" --format=%e)
+if [[ $end =~ ^[0-9]+$ ]]; then
+  left=$((end - $(date +%s)))
+  (sleep $((left > 1200 ? left - 300 : left * 3 / 4)) && scancel --signal=TERM "$SLURM_JOB_ID") &
+fi
+
+# At a preemption this shell gets SIGTERM too, and must outlive the trainers.
 trap : TERM
 srun --kill-on-bad-exit=0 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
   python -m pert_jax "$@" --config.train.platform=gpu
@@ -33,8 +39,8 @@ if [[ $status -eq $interrupted ]]; then
   if [[ ${SLURM_RESTART_COUNT:-0} -ge $most_restarts ]]; then
     echo "The job has restarted $most_restarts times. Submit it again to continue." >&2
   else
-    # It is refused for a job that was cancelled, or that a preemption has requeued already.
-    scontrol requeue "$SLURM_JOB_ID"
+    # Without Incomplete, Slurm would also bring back a job that was cancelled.
+    scontrol requeue Incomplete "$SLURM_JOB_ID"
   fi
 fi
 exit $status

@@ -6,6 +6,7 @@ import enum
 import shlex
 import subprocess
 import time
+import uuid
 
 from launch import console, limits
 from launch.console import FAILED, INTERRUPTED, MISTAKE, Exit, say
@@ -42,7 +43,9 @@ class Supervisor:
             tpu,
             workers,
         )
-        self._self_delete = tpu.worker_command("delete", "--force", "--async")
+        self._self_delete = tpu.deletion(tpu.name)
+        # Deleting what is not there shows the permission, which seeing the slice would not.
+        self._probe = tpu.deletion(f"absent-{uuid.uuid4().hex}")
         self._was_active = self._may_be_training = False
 
     def run(self) -> None:
@@ -135,7 +138,7 @@ class Supervisor:
                 return
             workers.stop()
         workers.copy_code()
-        workers.start_guard(self._self_delete, self._slice.worker_command("describe"))
+        workers.start_guard(self._self_delete, self._probe)
         workers.install()
         self._may_be_training = True
         workers.start()

@@ -34,9 +34,9 @@ def install(seconds: str) -> None:
         os.mkdir("code")
         subprocess.run(["tar", "-xzf", Path.home() / "pert_jax.tgz", "-C", "code"], check=True)
         # Otherwise systemd removes the trainer's semaphores and shared memory when ssh logs out.
-        _quietly(f"sudo -n loginctl enable-linger {os.getuid()}")
+        _errors_of(f"sudo -n loginctl enable-linger {os.getuid()}")
         # JAX starts slowly without them on v5e and later.
-        _quietly("sudo -n sh -c 'echo always >/sys/kernel/mm/transparent_hugepage/enabled'")
+        _errors_of("sudo -n sh -c 'echo always >/sys/kernel/mm/transparent_hugepage/enabled'")
         try:
             _install_packages(time.monotonic() + float(seconds))
         except subprocess.SubprocessError as error:
@@ -140,14 +140,14 @@ def report(lines_seen: str) -> None:
     print(f"@ {_HOST} state {state} {ended_at:.3f}")
 
 
-def guard(seconds: str, delete: str, describe: str) -> None:
+def guard(seconds: str, delete: str, probe: str) -> None:
     """Releases the slice when the launcher's machine is asleep or gone."""
     # This calls off the startup script's own check.
     Path(os.environ.get("TMPDIR", "/var/tmp"), "pert_jax.guarded").touch()
     with open("guard.log", "ab") as log:
         _detach(log, "watch", seconds, delete)
-    if not _quietly(describe):
-        print(f"@ {_HOST} unguarded")
+    if "NOT_FOUND" not in (errors := _errors_of(probe)):
+        print(f"@ {_HOST} {'forbidden' if 'PERMISSION_DENIED' in errors else 'unguarded'}")
 
 
 def watch(seconds: str, delete: str) -> None:
@@ -202,12 +202,12 @@ def _detach(log: IO[bytes], *arguments: str, **options: Any) -> None:
     subprocess.Popen(command, start_new_session=True, **streams, **options)
 
 
-def _quietly(command: str) -> bool:
-    nowhere: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+def _errors_of(command: str) -> str:
+    pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
     try:
-        return subprocess.call(["sh", "-c", command], timeout=_PROBE_SECONDS, **nowhere) == 0
+        return subprocess.run(["sh", "-c", command], timeout=_PROBE_SECONDS, **pipes).stderr
     except subprocess.TimeoutExpired:
-        return False
+        return ""
 
 
 def _read(name: str) -> str:

@@ -10,8 +10,8 @@ import tarfile
 import uuid
 from pathlib import Path
 
-from launch import limits, tracker
-from launch.console import FAILED, Exit, say, show
+from launch import limits, permissions, tracker
+from launch.console import FAILED, MISTAKE, Exit, say, show
 from launch.gcloud import Answer, Gcloud
 from launch.options import ROOT
 
@@ -65,13 +65,18 @@ class Workers:
         say("Copying the code and installing the requirements.")
         _insist("Copying", self._gcloud.retry(lambda: self._copy(_ARCHIVE, _PROGRAM)))
 
-    def start_guard(self, delete: str, describe: str) -> None:
-        arguments = "guard", str(self._options.max_idle), delete, describe
+    def start_guard(self, delete: str, probe: str) -> None:
+        arguments = "guard", str(self._options.max_idle), delete, probe
         answer = _insist("Setup", self._gcloud.retry(lambda: self._call(*arguments)))
+        if " forbidden" in answer.output:
+            raise Exit(
+                MISTAKE,
+                "The workers' account may not delete TPUs, so an abandoned slice would be billed "
+                f"for ever. {permissions.ADVICE}",
+            )
         if " unguarded" in answer.output:
             say(
-                "Warning: the workers cannot reach the TPU API, so this slice will not delete "
-                "itself if it is abandoned. Give their account the tpu.admin role (docs/tpu.md)."
+                "Warning: the workers cannot reach the TPU API now, so an abandoned slice may stay."
             )
 
     def install(self) -> None:

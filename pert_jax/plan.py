@@ -27,7 +27,8 @@ _METHODS = {
     "estimated for base on this chip, which a smaller model will not reach. Memory may be off by "
     f"{_MEMORY_ERROR:.0%}, so a close fit is uncertain.",
     "gpu": "These are estimates by arithmetic, at a utilisation that is assumed and has not been "
-    "measured on a GPU. A trial run (`train` with no data.source) measures yours.",
+    "measured on a GPU. A trial run (`train` with no data.source) measures yours. JAX takes "
+    "three quarters of a GPU's memory, unless XLA_PYTHON_CLIENT_MEM_FRACTION is higher.",
 }
 
 
@@ -61,7 +62,7 @@ def _render(found: dict[str, Any], chips: Slice) -> str:
             epochs = found["total_tokens"] / tokens
             lines["Corpus"] = f"about {tokens:,} tokens: {epochs:,.1f} epochs"
         lines["Rate"] = f"{found['learning_rate']:g}"
-    used, capacity = found["hbm_bytes"], found["hbm_capacity_bytes"]
+    used, capacity = found["hbm_bytes"], found["hbm_usable_bytes"]
     verdict = "fits" if found["fits"] else "DOES NOT FIT"
     if found["method"] == "arithmetic" and abs(used / capacity - 1) < _MEMORY_ERROR:
         verdict += ", but it is too close to be sure"

@@ -72,16 +72,17 @@ def pretrain(
         phases, schedule, past = _plan(settings, objective, corpus, home, past)
 
         # 3. The model: its jitted step, its first weights, its batches and its evaluations.
-        run, spec = make_run(settings, objective, start, corpus, phases, mesh, lanes)
+        chosen = keys.with_values(settings, {"model.attention": past.attention(settings)})
+        run, spec = make_run(chosen, objective, start, corpus, phases, mesh, lanes)
         asked, settings = settings, dataclasses.replace(settings, train=run.trainer.settings)
         run.trainer.schedule = schedule = schedule or run.trainer.schedule
         tokenizer = corpus.tokenizer()
         held_out = held_out_evaluations(settings, objective, corpus, run.trainer)
         evaluations = list[Evaluation](held_out)
         if probe:
-            evaluation, chosen = probe.evaluation(spec.architecture, tokenizer, start)
+            evaluation, worked_out = probe.evaluation(spec.architecture, tokenizer, start)
             evaluations.append(evaluation)
-            settings = dataclasses.replace(settings, probe=chosen)
+            settings = dataclasses.replace(settings, probe=worked_out)
         evaluations += as_hooks(evaluators, spec, tokenizer)
         for evaluation in evaluations:
             evaluation.at_start = settings.eval_at_start
@@ -96,7 +97,7 @@ def pretrain(
             settings, not branching.leaves_an_ending(home, past.step, run.steps)
         )
         write_config = home.config_writer(
-            *(settings, spec, tokenizer, inputs, schedule, phases),
+            *(settings, spec, tokenizer, inputs, schedule, run.trainer.is_fused, phases),
             lanes=lanes,
             kept_steps=kept,
             languages=corpus.languages(),
@@ -185,6 +186,7 @@ def make_trainer(
         dropout=settings.model.dropout,
         seed=settings.seed,
         full_length=settings.data.seq_len,
+        attention=(settings.model.attention, settings.data.seq_len),
     )
     check_heads(trainer.model.shapes, _spec(settings, objective, config))
     return trainer

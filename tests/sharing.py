@@ -47,7 +47,9 @@ def key_of(x):
         return key_of((x.__func__, x.__self__))
     if isinstance(x, Trainer):
         settings = [value for name, _, value in declared_keys(x.settings) if name not in NOT_TRACED]
-        return key_of((x.model, x.criterion, settings, x.mesh, x._dropout, x._full_length))
+        return key_of(
+            (x.model, x.criterion, settings, x.mesh, x._dropout, x._full_length, x.is_fused)
+        )
     if isinstance(x, ModelDef):
         return key_of((x.config, x._make_heads, x.dtype, x.abstract.encoder.remat, x._graph))
     if not getattr(x, "__module__", "").startswith("pert_jax."):

@@ -84,6 +84,20 @@ def assert_same_steps(first, second):
         np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-6)
 
 
+def pretend_gpu(monkeypatch, spoil=lambda output: output):
+    """JAX's portable attention stands in for cuDNN. Returns each call's two lengths."""
+    portable, calls = jax.nn.dot_product_attention, []
+
+    def stand_in(query, key, value, implementation, **options):
+        assert implementation == "cudnn"
+        calls.append((query.shape[1], key.shape[1]))
+        return spoil(portable(query, key, value, implementation="xla", **options))
+
+    monkeypatch.setattr("pert_jax.model.devices.platform", lambda: "gpu")
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    return calls
+
+
 def pair_features(ids):
     return [
         Feature(n // 2, each, 0 * each, np.zeros((len(each), 2), np.float32))

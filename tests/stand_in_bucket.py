@@ -11,6 +11,7 @@ import json
 import re
 import sys
 import threading
+import time
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 UNAVAILABLE = 503, {"error": {"code": 503, "message": "Backend Error"}}, {}
@@ -27,6 +28,7 @@ class Bucket(http.server.ThreadingHTTPServer):
         self.moved_to = ""  # The address that every request is redirected to
         # Each takes a request's method and object. `fails` may also stall.
         self.fails = self.loses_answer = self.cuts_answer = lambda method, name: False
+        self.byte_seconds = lambda: 0  # The pause before an answer's next byte
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def handle_error(self, *arguments):
@@ -106,7 +108,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         self.close_connection = self.server.cuts_answer(self.command, url.path)
-        self.wfile.write(content[:-1] if self.close_connection else content)
+        content = content[:-1] if self.close_connection else content
+        while (pause := self.server.byte_seconds()) and content:
+            time.sleep(pause)
+            self.wfile.write(content[:1])
+            content = content[1:]
+        self.wfile.write(content)
 
     do_POST = do_PUT = do_DELETE = do_GET
 

@@ -4,18 +4,19 @@ import bisect
 import itertools
 from collections.abc import Callable, Generator, Sequence
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from pert_jax.finetuning.features import lengths_of
 from pert_jax.finetuning.task import Feature, Features, Sampler
 from pert_jax.runtime.console import Progress
-from pert_jax.training.mesh import host_rows, shard_batch
+from pert_jax.training.mesh import host_rows, is_cpu, shard_batch
 
 Row = list[Feature]  # The features of one packed sequence
 _NARROWEST = 32
 _STEPS_PLANNED = 10_000
-_TOKENS_PER_BATCH = 2048  # On each device, when predicting
+_CPU_TOKENS, _ACCELERATOR_TOKENS = 2048, 16_384  # In each device's batch, when predicting
 
 
 def training_batches(
@@ -64,14 +65,14 @@ def _larger_shape(shape: tuple[int, int], batch_size: int, longest: int) -> tupl
 
 def outputs(
     features: Features,
-    forward: Callable[[dict], object],
+    forward: Callable[[dict], jax.Array],
     mesh: Mesh,
     longest: int,
     first_only: bool = False,
 ) -> list[np.ndarray]:
     """Returns each feature's [tokens, outputs]. `forward` gives a whole batch's on every host.
 
-    With `first_only`, only the first token's are kept.
+    With `first_only`, only the first token's leave the devices.
     """
     if not features:
         return []
@@ -79,20 +80,45 @@ def outputs(
     needed = max(_NARROWEST, int(lengths.max()))
     width = min(1 << (needed - 1).bit_length(), longest)
     rows = pack(lengths, width)
+    tokens = _CPU_TOKENS if is_cpu(mesh) else _ACCELERATOR_TOKENS
     # Two heights and a few widths bound the number of compilations.
-    height = mesh.size * (1 if len(rows) <= 2 * mesh.size else max(_TOKENS_PER_BATCH // width, 1))
+    height = mesh.size * (1 if len(rows) <= 2 * mesh.size else max(tokens // width, 1))
+    parts = [rows[start : start + height] for start in range(0, len(rows), height)]
+    most = 1 << (max(sum(map(len, part)) for part in parts) - 1).bit_length()
+
+    def start(part: list[list[int]]) -> tuple[jax.Array, list[int]]:
+        """Returns a result that is on its way, and the place in it of each feature."""
+        batch = _collate([[features[n] for n in row] for row in part], height, width, mesh)
+        del batch["targets"]
+        result = forward(shard_batch(batch, mesh))
+        firsts = [
+            number * width + first
+            for number, row in enumerate(part)
+            for first in itertools.accumulate(lengths[row[:-1]].tolist(), initial=0)
+        ]
+        if first_only:
+            result, firsts = _at_tokens(result, np.resize(firsts, most)), list(range(len(firsts)))
+        result.copy_to_host_async()
+        return result, firsts
+
     found: dict[int, np.ndarray] = {}
+    upcoming = start(parts[0])
     with Progress("encode", "sequences", len(rows)) as progress:
-        for start in range(0, len(rows), height):
-            some = rows[start : start + height]
-            batch = _collate([[features[n] for n in row] for row in some], height, width, mesh)
-            del batch["targets"]
-            result = np.asarray(forward(shard_batch(batch, mesh)), np.float32)
-            for row, values in zip(some, result, strict=False):
-                parts = np.split(values, np.cumsum(lengths[row]))
-                found |= zip(row, (x[:1].copy() if first_only else x for x in parts), strict=False)
-            progress.update(start + len(some))
+        for done, part in enumerate(parts):
+            result, firsts = upcoming
+            if done + 1 < len(parts):  # The devices work on it while this one is fetched and split.
+                upcoming = start(parts[done + 1])
+            values = np.asarray(result, np.float32).reshape(-1, *result.shape[2:])
+            for number, first in zip(itertools.chain(*part), firsts, strict=True):
+                found[number] = values[first : first + (1 if first_only else lengths[number])]
+            progress.update(done * height + len(part))
     return [found[number] for number in range(len(features))]
+
+
+@jax.jit
+def _at_tokens(values_bn: jax.Array, places_k: jax.Array) -> jax.Array:
+    """Returns [1, k, ...]. The places count through all the rows."""
+    return jax.lax.collapse(values_bn, 0, 2)[None, places_k]
 
 
 def pack(lengths: np.ndarray, width: int) -> list[list[int]]:

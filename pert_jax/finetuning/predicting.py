@@ -36,7 +36,7 @@ _TEXT_TO_JUDGE = 1000  # So many characters of each text are checked for [UNK].
 
 
 def outputs(runner: Runner, features: Features, first_only: bool = False) -> list[np.ndarray]:
-    return batches.outputs(features, runner, runner.mesh, runner.max_positions, first_only)
+    return batches.outputs(features, runner.start, runner.mesh, runner.max_positions, first_only)
 
 
 def encoder_of(model: SavedModel) -> Runner:

@@ -188,7 +188,7 @@ class Finetuning:
         spec, sources = self.data.spec, {"data": self.data.fingerprint(seed)}
         hosts.require_same(sources, "the task's data")
         hosts.require_same(self.start.fingerprints, "the model at init_from")
-        tuning = Tuning(self.data, train, settings.model.dropout, seed)
+        tuning = Tuning(self.data, train, settings.model.dropout, seed, home.attention(settings))
         trainer, steps = tuning.trainer, tuning.trainer.steps
         period = train.eval_every or tuning.steps_per_epoch
         dev = Evaluation("eval", period, lambda run: tuning.evaluate(run.state.params))
@@ -198,12 +198,12 @@ class Finetuning:
         trainer.schedule = home.continued(trainer.schedule, has_changed)
         tracked_as = home.tracked_as(settings)
         write_config = home.config_writer(
-            *(settings, spec, self.tokenizer, sources, trainer.schedule),
+            *(settings, spec, self.tokenizer, sources, trainer.schedule, trainer.is_fused),
             languages=languages_of(map(self.data.task.text_of, sample(self._splits.train, 1000))),
             tracked_as=tracked_as,
         )
 
-        say(f"Model: {trainer.model.family}; {trainer.dtype} on {hosts.describe()}.")
+        say(trainer.description)
         epochs = steps / tuning.steps_per_epoch
         say(f"Seed {seed}: {steps:,} steps of {train.batch_size}, {epochs:.2f} epochs.")
         run = tuning.run(functools.partial(self.starting_params, tuning, seed))

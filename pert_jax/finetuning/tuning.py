@@ -153,7 +153,14 @@ class Featurised:
 class Tuning:
     """`predictions` and `dev_loss` are those of the latest evaluation."""
 
-    def __init__(self, data: Featurised, train: TrainSettings, dropout: float, seed: int) -> None:
+    def __init__(
+        self,
+        data: Featurised,
+        train: TrainSettings,
+        dropout: float,
+        seed: int,
+        attention: str = "auto",
+    ) -> None:
         self._data, self._seed = data, seed
         self.steps_per_epoch = data.steps_per_epoch(train)
         steps = train.steps or math.ceil(train.epochs * self.steps_per_epoch)
@@ -165,6 +172,7 @@ class Tuning:
             steps=steps,
             dropout=dropout,
             seed=seed,
+            attention=(attention, data.spec.seq_len),
         )
         self._logits = self.trainer.jit(data.task.inference_logits)
         self.predictions: Predictions = []

@@ -21,7 +21,7 @@ from pert_jax.settings.keys import Resume, Settings
 from pert_jax.tokenization.hub import is_from_hub
 from pert_jax.tokenization.tokenizer import FOLDER, Tokenizer
 from pert_jax.tokenization.tokenizer_files import load_tokenizer
-from pert_jax.training import chance, checkpoint_files, hosts
+from pert_jax.training import chance, checkpoint_files, hosts, kernels
 from pert_jax.training.checkpoint_files import Checkpoint
 from pert_jax.training.metrics import Row, read_metrics
 from pert_jax.training.schedule import Schedule
@@ -163,6 +163,16 @@ class RunFolder:
             old, has_changed = old._replace(changed_at=self.step, rate_then=rate), True
         return planned.following(old, self.step) if has_changed else old
 
+    def attention(self, settings: Any) -> str:
+        """Returns `model.attention`. Its `auto` keeps what this run chose on such hardware."""
+        chosen = self.config.get("kernels", {}) if self.has_started else {}
+        asked = settings.model.attention
+        return (
+            chosen.get(kernels.hardware_key(settings.train.dtype), asked)
+            if asked == "auto"
+            else asked
+        )
+
     def tracked_as(self, settings: Any, is_continued: bool = True) -> str:
         """Returns the run's id in a tracker. A run that rewrites its past gets a new one."""
         is_same = self.has_started or (
@@ -183,6 +193,7 @@ class RunFolder:
         tokenizer: Tokenizer,
         sources: Mapping[str, str],
         schedule: Schedule,
+        is_fused: bool,
         phases: Sequence[Phase] = (),
         **records: Any,
     ) -> Callable[[], None]:
@@ -196,6 +207,7 @@ class RunFolder:
             for what, before in self.config["fingerprints"].items():
                 if fingerprints.get(what) != before:
                     self.refuse(_FINGERPRINTED.get(what, what))
+        chosen = {kernels.hardware_key(settings.train.dtype): "fused" if is_fused else "plain"}
         config = {
             "format_version": run_layout.FORMAT_VERSION,
             "format": "run",
@@ -207,6 +219,7 @@ class RunFolder:
             "schedule": [dataclasses.asdict(phase) for phase in phases],
             "rate_schedule": schedule._asdict(),
             "base_model": self._base_model(settings),
+            "kernels": chosen if settings.model.attention == "auto" else {},
             **records,
         }
 

@@ -3,17 +3,22 @@
 Shapes: b batch, h heads, n queries, m keys, e head size, c chunks of a sequence.
 """
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from pert_jax.model import splash
+from pert_jax.model import cudnn, devices, splash
 from pert_jax.model.dropout import NO_DROPOUT, Dropout
 
 MASKED = -1e9  # Finite, so that a query with nothing to attend to is uniform and not NaN
 _LONGEST_DENSE = 512  # Up to this length, a layer computes all of its logits at once.
 _QUERY_BLOCK = 256
 _OUTSIDE = -1  # The segment of what a kernel pads a sequence with
+
+Kernel = Callable[..., jax.Array]  # It takes queries, keys, values and what each query can see.
 
 
 def attend(
@@ -23,25 +28,58 @@ def attend(
     segment_ids: jax.Array,
     window: int | None = None,
     dropout: Dropout = NO_DROPOUT,
+    is_fused: bool = False,
 ) -> jax.Array:
     """softmax(Q K' / sqrt(e)) V within each segment, as [b, h, n, e].
 
     With a `window`, a query sees only the keys that are at most that far away.
+    With `is_fused`, the accelerator's own kernel is used wherever it can serve.
     """
     length, head_width = query_bhne.shape[2:]
-    inputs = query_bhne * head_width**-0.5, key_bhme, value_bhme, segment_ids
+    inputs = query_bhne * head_width**-0.5, key_bhme, value_bhme, segment_ids, window
+    if is_fused and not obstacle_to_fusing(query_bhne.dtype, head_width, length, dropout.rate):
+        return splash.attend(*inputs) if devices.platform() == "tpu" else _by_cudnn(*inputs)
+    plain = functools.partial(_softmax_attention, dropout=dropout)
     if uses_dense_attention(length, window):
-        return _dense(*inputs, window, dropout)
-    if splash.is_available() and not dropout.rate:  # It has no dropout.
-        return splash.attend(*inputs, window)
+        return _dense(*inputs, plain)
     if window is None or 3 * window > length:
-        return _blockwise(*inputs, window, dropout)
-    return _sliding_window(*inputs, window, dropout)
+        return _blockwise(*inputs, dropout)
+    return _sliding_window(*inputs[:4], window, window, plain)
+
+
+def obstacle_to_fusing(dtype: DTypeLike, head_width: int, length: int, dropout: float) -> str:
+    """Says why the devices in use have no fused kernel for this attention, if they have none."""
+    if devices.platform() == "cpu":
+        return "a CPU has no fused kernel"
+    if dropout:
+        return "the fused kernel has no dropout"
+    if devices.platform() == "tpu":
+        return f"splash is for {splash.SHORTEST} tokens or more" * (length < splash.SHORTEST)
+    return cudnn.obstacle(dtype, head_width)
 
 
 def uses_dense_attention(length: int, window: int | None) -> bool:
-    """Whether a layer holds its [b, h, n, n] logits, and keeps them for the backward pass."""
+    """Whether plain attention holds its [b, h, n, n] weights, until the backward pass."""
     return length <= (_LONGEST_DENSE if window is None else min(4 * window, _LONGEST_DENSE))
+
+
+def _by_cudnn(
+    query_bhne: jax.Array,
+    key_bhme: jax.Array,
+    value_bhme: jax.Array,
+    segment_ids: jax.Array,
+    window: int | None,
+) -> jax.Array:
+    vectors, length = (query_bhne, key_bhme, value_bhme), segment_ids.shape[1]
+    if window is not None and length > 4 * window:
+        chunk = window + -window % cudnn.ALIGNMENT
+        return _sliding_window(*vectors, segment_ids, window, chunk, cudnn.attend)
+    extra = 0, -length % cudnn.ALIGNMENT
+    query_bhne, key_bhme, value_bhme = (_pad(x, 2, extra, 0) for x in vectors)
+    segment_ids = _pad(segment_ids, 1, extra, _OUTSIDE)
+    return _dense(query_bhne, key_bhme, value_bhme, segment_ids, window, cudnn.attend)[
+        :, :, :length
+    ]
 
 
 def _dense(
@@ -50,15 +88,13 @@ def _dense(
     value_bhme: jax.Array,
     segment_ids: jax.Array,
     window: int | None,
-    dropout: Dropout,
+    kernel: Kernel,
 ) -> jax.Array:
     is_visible_b1nm = segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
     if window is not None:
         places = jnp.arange(segment_ids.shape[1])
         is_visible_b1nm &= abs(places[:, None] - places) <= window
-    return _softmax_attention(
-        query_bhne, key_bhme, value_bhme, is_visible_b1nm, dropout, query_bhne.dtype
-    )
+    return kernel(query_bhne, key_bhme, value_bhme, is_visible_b1nm)
 
 
 def _blockwise(
@@ -69,7 +105,7 @@ def _blockwise(
     window: int | None,
     dropout: Dropout,
 ) -> jax.Array:
-    """Takes one head's block of queries at a time. The backward pass recomputes the logits."""
+    """Takes a block of queries at a time. The backward pass recomputes the logits."""
     length = segment_ids.shape[1]
     segments_cbn = _chunked(segment_ids, 1, _QUERY_BLOCK, _OUTSIDE).swapaxes(0, 1)
     starts_c = _QUERY_BLOCK * jnp.arange(len(segments_cbn))
@@ -85,16 +121,17 @@ def _blockwise(
                 places_n = start + jnp.arange(_QUERY_BLOCK)
                 is_visible_bnm &= abs(places_n[:, None] - jnp.arange(length)) <= window
             own = dropout.skip(number * length + start)
-            return _softmax_attention(
-                block_bne, key_bme, value_bme, is_visible_bnm, own, jnp.float32
-            )
+            return _softmax_attention(block_bne, key_bme, value_bme, is_visible_bnm, own)
 
         blocks_cbne = _chunked(query_bne, 1, _QUERY_BLOCK).swapaxes(0, 1)
         output_bcne = jax.lax.map(block, (starts_c, blocks_cbne, segments_cbn)).swapaxes(0, 1)
         return jax.lax.collapse(output_bcne, 1, 3)[:, :length]
 
-    by_head = (x.swapaxes(0, 1) for x in (query_bhne, key_bhme, value_bhme))
-    return jax.lax.map(head, (jnp.arange(query_bhne.shape[1]), *by_head)).swapaxes(0, 1)
+    numbers_h = jnp.arange(query_bhne.shape[1])
+    by_head = numbers_h, *(x.swapaxes(0, 1) for x in (query_bhne, key_bhme, value_bhme))
+    # One head's block fits a CPU's or a TPU's fast memory. A GPU needs all of them to stay busy.
+    is_gpu = devices.platform() == "gpu"
+    return (jax.vmap(head)(by_head) if is_gpu else jax.lax.map(head, by_head)).swapaxes(0, 1)
 
 
 def _sliding_window(
@@ -103,27 +140,26 @@ def _sliding_window(
     value_bhme: jax.Array,
     segment_ids: jax.Array,
     window: int,
-    dropout: Dropout,
+    chunk: int,
+    kernel: Kernel,
 ) -> jax.Array:
-    """Each chunk of `window` queries sees the keys of its own chunk and of the two beside it."""
+    """Each `chunk` of queries, which is no shorter than the window, meets three chunks of keys."""
 
     def with_neighbours(x: jax.Array, axis: int, fill: int = 0) -> jax.Array:
-        chunks = _pad(_chunked(x, axis, window, fill), axis, (1, 1), fill)
+        chunks = _pad(_chunked(x, axis, chunk, fill), axis, (1, 1), fill)
         count = chunks.shape[axis] - 2
         shifted = [jax.lax.slice_in_dim(chunks, n, n + count, axis=axis) for n in range(3)]
         return jnp.concatenate(shifted, axis + 1)
 
-    segments_bcn = _chunked(segment_ids, 1, window, _OUTSIDE)
+    segments_bcn = _chunked(segment_ids, 1, chunk, _OUTSIDE)
     segments_bcm = with_neighbours(segment_ids, 1, _OUTSIDE)
     is_visible_bcnm = segments_bcn[..., None] == segments_bcm[:, :, None, :]
-    is_visible_bcnm &= abs(jnp.arange(window)[:, None] + window - jnp.arange(3 * window)) <= window
-    output_bhcne = _softmax_attention(
-        _chunked(query_bhne, 2, window),
+    is_visible_bcnm &= abs(jnp.arange(chunk)[:, None] + chunk - jnp.arange(3 * chunk)) <= window
+    output_bhcne = kernel(
+        _chunked(query_bhne, 2, chunk),
         with_neighbours(key_bhme, 2),
         with_neighbours(value_bhme, 2),
         is_visible_bcnm[:, None],
-        dropout,
-        jnp.float32,
     )
     return jax.lax.collapse(output_bhcne, 2, 4)[:, :, : segment_ids.shape[1]]
 
@@ -134,32 +170,47 @@ def _softmax_attention(
     value_me: jax.Array,
     is_visible_nm: jax.Array,
     dropout: Dropout,
-    logits_dtype: DTypeLike,
 ) -> jax.Array:
     """softmax(Q K') V, over any leading axes.
 
-    The order of the operations and their layouts were tuned with the TPU compiler.
+    The softmax is normalised only after the matmul with V, where the tensor is smaller.
     """
     dtype, head_width = query_ne.dtype, query_ne.shape[-1]
-    logits_nm = jnp.einsum(
-        "...ne,...me->...nm", query_ne, key_me, preferred_element_type=logits_dtype
-    )
-
-    # The mask is added and not selected, so that the backward pass does not need it.
-    logits_nm += jnp.where(is_visible_nm, 0, MASKED).astype(logits_dtype)
-
-    # The softmax is normalised only after the matmul with V, where the tensor is smaller.
-    largest_n1 = jax.lax.stop_gradient(logits_nm).max(-1, keepdims=True)
-    weights_nm = jnp.exp(logits_nm - largest_n1).astype(dtype)
-    if dropout.rate or dtype == jnp.float32:
-        denominator_n1 = weights_nm.sum(-1, jnp.float32)[..., None]
-        output_ne = jnp.einsum("...nm,...me->...ne", dropout(weights_nm), value_me)
-    else:
+    weights_nm = _unnormalised_weights(query_ne, key_me, is_visible_nm)
+    if devices.platform() == "tpu" and dtype != jnp.float32 and not dropout.rate:
         # Append a column of ones to V, so that the same matmul yields the softmax denominator.
         # Padding V's kernel would be cheaper, but with FSDP it can crash the TPU compiler.
         both_ne = jnp.einsum("...nm,...me->...ne", weights_nm, _pad(value_me, -1, (0, 1), 1))
         output_ne, denominator_n1 = jnp.split(both_ne, [head_width], axis=-1)
+    else:
+        denominator_n1 = weights_nm.sum(-1, jnp.float32)[..., None]
+        output_ne = jnp.einsum("...nm,...me->...ne", dropout(weights_nm), value_me)
     return (output_ne / denominator_n1.astype(jnp.float32)).astype(dtype)
+
+
+_logits = functools.partial(jnp.einsum, "...ne,...me->...nm")
+
+
+@jax.custom_jvp
+def _unnormalised_weights(
+    query_ne: jax.Array, key_me: jax.Array, is_visible_nm: jax.Array
+) -> jax.Array:
+    """The logits are float32, because bfloat16 would round one of 70 by up to a quarter."""
+    logits_nm = _logits(query_ne, key_me, preferred_element_type=jnp.float32)
+    logits_nm += jnp.where(is_visible_nm, 0, MASKED)
+    return jnp.exp(logits_nm - logits_nm.max(-1, keepdims=True)).astype(query_ne.dtype)
+
+
+@_unnormalised_weights.defjvp
+def _weights_jvp(
+    inputs: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
+    """The backward pass keeps only the weights, and multiplies in the compute type.
+
+    The largest logit counts as a constant, because normalising cancels it.
+    """
+    (query_ne, key_me, _), weights_nm = inputs, _unnormalised_weights(*inputs)
+    return weights_nm, weights_nm * (_logits(tangents[0], key_me) + _logits(query_ne, tangents[1]))
 
 
 def _chunked(x: jax.Array, axis: int, size: int, fill: int = 0) -> jax.Array:

@@ -16,6 +16,12 @@ from pert_jax.model.dropout import NO_DROPOUT, Dropout
 Graph = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
+class Layer(nnx.Module):
+    """It is called with x_bnd, segment_ids, position_ids and a dropout."""
+
+    is_fused: bool = False  # Whether its attention uses the accelerator's own kernel
+
+
 class Encoder(nnx.Module):
     """Weights are float32, whichever type it computes in."""
 
@@ -23,7 +29,7 @@ class Encoder(nnx.Module):
     config: Architecture
     remat: bool
     token_table: nnx.Embed
-    layers: nnx.Dict  # By number. Each takes x_bnd, segment_ids, position_ids and a dropout.
+    layers: nnx.Dict  # Each `Layer`, by its number
     graph: Graph | None = None  # If it is set, it answers in place of the weights.
 
     def __call__(
@@ -49,7 +55,7 @@ class Encoder(nnx.Module):
         positions = jnp.broadcast_to(positions, ids.shape)
 
         inputs = ids, segments, types, positions
-        return self.finish(self._states(self.config.layers, *inputs, dropout=dropout)[-1])
+        return self.finish(self._states(*inputs, dropout=dropout)[-1])
 
     def with_last_head(
         self, layer: int, *inputs: jax.Array, dropout: Dropout
@@ -58,7 +64,7 @@ class Encoder(nnx.Module):
 
         That is the last head of `layer`. `inputs` are the four arrays of a call.
         """
-        states = self._states(self.config.layers, *inputs, dropout=dropout)
+        states = self._states(*inputs, dropout=dropout)
         return self.finish(states[-1]), *self.layers[str(layer)].last_head(states[layer], inputs[3])
 
     def with_last_projections(self, *inputs: jax.Array, dropout: Dropout) -> tuple[jax.Array, ...]:
@@ -70,21 +76,17 @@ class Encoder(nnx.Module):
             raise InputError(
                 "An ONNX file does not show its inner layers. Name its export's folder."
             )
-        last, (_, segments, _, positions) = self.config.layers - 1, inputs
-        layer, below_bnd = (
-            self.layers[str(last)],
-            self._states(last, *inputs, dropout=dropout)[-1],
-        )
-        hidden_bnd = self.finish(layer(below_bnd, segments, positions, dropout.fork(last + 1)))
+        *_, below_bnd, top_bnd = self._states(*inputs, dropout=dropout)
+        layer = self.layers[str(self.config.layers - 1)]
         x_bnd = layer.attention_input(below_bnd)
-        return hidden_bnd, layer.query(x_bnd), layer.key(x_bnd), layer.value(x_bnd)
+        return self.finish(top_bnd), layer.query(x_bnd), layer.key(x_bnd), layer.value(x_bnd)
 
-    def _states(self, layers: int, *inputs: jax.Array, dropout: Dropout) -> list[jax.Array]:
-        """Returns the embeddings, and then the [b, n, d] output of each of the lowest layers."""
+    def _states(self, *inputs: jax.Array, dropout: Dropout) -> list[jax.Array]:
+        """Returns the embeddings, and then the [b, n, d] output of each layer."""
         ids, segments, types, positions = inputs
         states = [dropout.fork(0)(self.embed(ids, types, positions))]
         run = _remat_layer if self.remat else _layer
-        for i in range(layers):
+        for i in range(self.config.layers):
             layer = self.layers[str(i)]
             states.append(run(layer, states[-1], segments, positions, dropout.fork(i + 1)))
         return states
@@ -102,9 +104,13 @@ class Encoder(nnx.Module):
         raise NotImplementedError
 
 
-def _call(layer: Any, *inputs: Any) -> jax.Array:
+def encoder_layer(layer: Any, *inputs: Any) -> jax.Array:
     return layer(*inputs)
 
 
 # Jitted, so that layers that are alike are traced and differentiated once.
-_layer, _remat_layer = jax.jit(_call), jax.jit(jax.checkpoint(_call))
+_layer = jax.jit(encoder_layer)
+# It keeps the products with weights, which are most of the work, and recomputes all the rest.
+_remat_layer = jax.jit(
+    jax.checkpoint(encoder_layer, policy=jax.checkpoint_policies.dots_with_no_batch_dims_saveable)
+)

@@ -50,6 +50,7 @@ class Family(abc.ABC):
     title: ClassVar[str]
     architecture: ClassVar[type[Architecture]] = Architecture
     mlp_matrices: ClassVar[int] = 2
+    drops_attention: ClassVar[bool] = True  # Whether dropout reaches the attention weights
 
     class_prefix: ClassVar[str]  # Such as "Bert" in BertModel
     encoder_prefix: ClassVar[str]  # A class with a head puts it before the encoder's tensors.
@@ -158,17 +159,19 @@ class Family(abc.ABC):
         keys = sum(length if x is None else min(2 * x + 1, length) for x in self.windows)
         return 6.0 * batch_size * length * (config.layers * weights + 2 * keys * config.hidden)
 
-    def activations(self, length: int) -> list[int]:
-        """Counts, for each layer on a TPU, the values that a token keeps for the backward pass.
+    def activations(self, length: int, is_fused: bool, remat: bool) -> int:
+        """Counts the values that a token keeps for the backward pass, in all layers.
 
-        They are its input, Q, K, V, attention's output, the two norms' inputs and the MLP's input;
-        a vector for each of the MLP's matrices; and for a short input, the attention weights.
+        A layer keeps its input, Q, K, V, attention's output, the two norms' inputs and the MLP's
+        input; a vector for each of the MLP's matrices; and in plain, short attention, its weights.
+        With `remat`, only one layer at a time has more than its input and its matmuls' outputs.
         """
         config = self.config
         vectors = 8 * config.hidden + self.mlp_matrices * config.intermediate
-        return [
-            vectors + config.heads * length * uses_dense_attention(length, x) for x in self.windows
-        ]
+        is_dense = [uses_dense_attention(length, x) and not is_fused for x in self.windows]
+        layers = [vectors + config.heads * length * each for each in is_dense]
+        products = 6 * config.hidden + (self.mlp_matrices - 1) * config.intermediate
+        return max(layers) + (config.layers - 1) * products if remat else sum(layers)
 
 
 def neighbour_offset(head: int) -> int:

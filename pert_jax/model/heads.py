@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from pert_jax.model import vocabulary
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.dropout import NO_DROPOUT, Dropout
 from pert_jax.model.families import family_of
@@ -57,15 +58,18 @@ class VocabularyHead(TransformHead):
 
     def __call__(self, hidden_bkd: jax.Array, embeddings_vd: jax.Array) -> jax.Array:
         """[b, k, v] logits."""
+        return vocabulary.logits(self.transform(hidden_bkd), *self._output_layer(embeddings_vd))
+
+    def scores(
+        self, hidden_bkd: jax.Array, embeddings_vd: jax.Array, answers_bk: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Returns the [b, k] cross-entropies, and whether each answer has the highest logit."""
         queries_bkd = self.transform(hidden_bkd)
+        return vocabulary.scores(queries_bkd, *self._output_layer(embeddings_vd), answers_bk)
+
+    def _output_layer(self, embeddings_vd: jax.Array) -> tuple[jax.Array, jax.Array]:
         matrix_vd = embeddings_vd if self.is_tied else self.decoder.kernel[...].T
-        logits_bkv = jnp.einsum(
-            "bkd,vd->bkv",
-            queries_bkd,
-            matrix_vd.astype(queries_bkd.dtype),
-            preferred_element_type=jnp.float32,
-        )
-        return logits_bkv + self.bias[...] if self.has_bias else logits_bkv
+        return matrix_vd, self.bias[...] if self.has_bias else jnp.zeros(len(matrix_vd))
 
 
 class LinearHead(TransformHead):

@@ -95,14 +95,16 @@ class ModelDef:
             {_stored(path): jax.ShapeDtypeStruct(x.shape, x.dtype) for path, x in weights.items()}
         )
 
-    def bind(self, params: Params, teacher: Teacher | None = None) -> Model:
+    def bind(self, params: Params, teacher: Teacher | None = None, is_fused: bool = False) -> Model:
         stored = traverse_util.flatten_dict(params)
         weights = {path: stored[_stored(path)] for path in self._paths}
         model = nnx.merge(self._structure, traverse_util.unflatten_dict(weights))
         model.encoder.graph = self._graph
+        for layer in model.encoder.layers.values() if is_fused else ():
+            layer.is_fused = True
         if teacher:
             structure = ModelDef(teacher.config, dtype=self.dtype)
-            model.teacher_encoder = structure.bind(teacher.params).encoder
+            model.teacher_encoder = structure.bind(teacher.params, None, is_fused).encoder
         return model
 
     def constructed_heads(self, seed: int) -> dict[Path, jax.Array]:

@@ -1,19 +1,21 @@
 """Long attention on a TPU, by JAX's splash kernel. Shapes: b batch, h heads, n tokens, e width."""
 
-import math
-
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 
+from pert_jax.model.devices import on_own_sequences
+
+SHORTEST = 256  # Below this, padding to its blocks costs more than the kernel can save.
 _LANES = 128  # The kernel's blocks are multiples of this.
-_GLOBAL_BLOCK, _LOCAL_BLOCK = 512, 128
+_GLOBAL_BLOCK = 512
 
 
-def is_available() -> bool:
-    """Whether the code being traced is for a TPU: by the mesh in use, or else by the machine."""
-    device = jax.sharding.get_abstract_mesh().abstract_device
-    return (device.platform if device else jax.default_backend()) == "tpu"
+def block_size(length: int, window: int | None) -> int:
+    """Small blocks are slow, so a global layer has a few equal ones, and is padded to fill them."""
+    if window is not None:
+        return _LANES
+    blocks = 1 if length < 2 * _GLOBAL_BLOCK else -(-length // _GLOBAL_BLOCK)
+    return -(-length // (blocks * _LANES)) * _LANES
 
 
 def attend(
@@ -29,19 +31,19 @@ def attend(
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     _, heads, length, _ = query_bhne.shape
-    extra = -length % _LANES
+    block = block_size(length, window)
+    extra = -length % block
     shape = length + extra, length + extra
     mask = splash.FullMask(shape) if window is None else splash.LocalMask(shape, (window,) * 2, 0)
-    block = math.gcd(length + extra, _GLOBAL_BLOCK if window is None else _LOCAL_BLOCK)
-    with (
-        jax.ensure_compile_time_eval()
-    ):  # JAX caches the kernel's tables, so they must be concrete.
+    # JAX caches the kernel's tables, so they must be concrete.
+    with jax.ensure_compile_time_eval():
         kernel = splash.make_splash_mha_single_device(
             splash.MultiHeadMask([mask] * heads),
             block_sizes=splash.BlockSizes(block, block, block, block, block, block, block, block),
             interpret=interpret,
         )
 
+    @on_own_sequences
     @jax.vmap
     def sequences(
         query_hne: jax.Array, key_hne: jax.Array, value_hne: jax.Array, segments_n: jax.Array
@@ -50,10 +52,4 @@ def attend(
         segments_n = jnp.pad(segments_n.astype(jnp.int32), (0, extra), constant_values=-1)
         return kernel(*padded, splash.SegmentIds(segments_n, segments_n))[:, :length]
 
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.auto_axes:  # The compiler cannot share a kernel's work out by itself.
-        by_sequence = PartitionSpec(mesh.axis_names)
-        sequences = jax.shard_map(
-            sequences, in_specs=by_sequence, out_specs=by_sequence, check_vma=False
-        )
     return sequences(query_bhne, key_bhne, value_bhne, segment_ids)

@@ -28,6 +28,7 @@ from pert_jax.tokenization.tokenizer import Tokenizer
 from pert_jax.training.criterion import Totals, checksum, total
 
 _MOST_HEADS, _NARROWEST_HEAD = 48, 8  # As in the paper's students of base models
+_HEADS_AT_ONCE = 3
 _STATE_WEIGHT = 7  # Beside the relations' 1
 _SUMMARY_SHARE = 1 / 3  # The weight of an example's first token, for each token of the example
 
@@ -66,11 +67,7 @@ class Distill(Objective):
         errors_bn, constant_errors_bn = _state_errors(
             model.to_teacher(hidden_bnd), wanted_bnd, batch
         )
-        heads = _relation_heads(ours[0].shape[-1], theirs[0].shape[-1])
-        divergences_bn = jnp.zeros_like(errors_bn)
-        for pair in zip(ours, theirs, strict=True):
-            logs_bhnn = (_relations(x_bnd, heads, segments_bn) for x_bnd in pair)
-            divergences_bn += optax.losses.kl_divergence_with_log_targets(*logs_bhnn).mean(1)
+        divergences_bn = _divergences(ours, theirs, segments_bn)
         losses_bn = {"state_loss": errors_bn, "relation_loss": divergences_bn}
         losses_bn["state_chance_loss"] = constant_errors_bn
         losses_bn["loss"] = divergences_bn + _STATE_WEIGHT * errors_bn
@@ -104,11 +101,29 @@ def _relation_heads(*widths: int) -> int:
     return max(count for count in range(1, most + 1) if math.gcd(*widths) % count == 0)
 
 
-def _relations(x_bnd: jax.Array, heads: int, segments_bn: jax.Array) -> jax.Array:
-    """Returns [b, h, n, n] log probabilities of each token's attention within its example."""
-    x_bnhe = x_bnd.reshape(*x_bnd.shape[:2], heads, -1)
-    logits_bhnn = jnp.einsum("bnhe,bmhe->bhnm", x_bnhe, x_bnhe, preferred_element_type=jnp.float32)
-    is_same_b1nn = (segments_bn[:, :, None] == segments_bn[:, None, :])[:, None]
-    return jax.nn.log_softmax(
-        jnp.where(is_same_b1nn, logits_bhnn * x_bnhe.shape[-1] ** -0.5, MASKED)
-    )
+def _divergences(
+    ours: list[jax.Array], theirs: list[jax.Array], segments_bn: jax.Array
+) -> jax.Array:
+    """Returns [b, n] the divergence of the relations, summed over Q, K and V. Each is [b, n, d].
+
+    It takes a few heads at a time, and the backward pass recomputes their [b, n, n] relations.
+    """
+    heads = _relation_heads(ours[0].shape[-1], theirs[0].shape[-1])
+    is_same_bnn = segments_bn[:, :, None] == segments_bn[:, None, :]
+
+    def by_head(vectors: list[jax.Array]) -> jax.Array:
+        split = [x_bnd.reshape(*x_bnd.shape[:2], heads, -1) for x_bnd in vectors]
+        return jnp.concatenate(split, 2).transpose(2, 0, 1, 3)
+
+    def log_relations(x_bne: jax.Array) -> jax.Array:
+        logits_bnn = jnp.einsum("bne,bme->bnm", x_bne, x_bne, preferred_element_type=jnp.float32)
+        return jax.nn.log_softmax(
+            jnp.where(is_same_bnn, logits_bnn * x_bne.shape[-1] ** -0.5, MASKED)
+        )
+
+    @jax.checkpoint
+    def divergence(pair: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return optax.losses.kl_divergence_with_log_targets(*map(log_relations, pair))
+
+    pairs = by_head(ours), by_head(theirs)
+    return jax.lax.map(divergence, pairs, batch_size=_HEADS_AT_ONCE).sum(0) / heads

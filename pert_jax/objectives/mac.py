@@ -22,7 +22,7 @@ from pert_jax.model.architecture import Architecture
 from pert_jax.model.dropout import Dropout
 from pert_jax.model.heads import LinearHead, at_slots
 from pert_jax.model.model import Batch, Heads, Model
-from pert_jax.objectives.mlm import Mlm, token_logits
+from pert_jax.objectives.mlm import Mlm
 from pert_jax.objectives.objective import Shapes
 from pert_jax.reading import lines
 from pert_jax.runtime import tensorflow as tf
@@ -122,11 +122,7 @@ class Mac(Mlm):
     def loss(self, model: Model, batch: Batch, dropout: Dropout) -> Totals:
         """Each slot also bears its example's order loss, so the two losses weigh the same."""
         hidden_bnd, positions_bk = model.encode(batch, dropout), batch["positions"]
-        tokens = self.totals(
-            token_logits(model, hidden_bnd, positions_bk),
-            at_slots(batch["original_ids"], positions_bk),
-            batch["is_target"],
-        )
+        tokens = self.totals(model, hidden_bnd, batch, positions_bk, batch["is_target"])
         pooled_bnd = model.encoder.pool(hidden_bnd, batch["segment_ids"])
         logits_bk2 = model.order_head(at_slots(pooled_bnd, batch["example_starts"]))
         is_counted_bk = batch["is_target"] & batch["is_pair"]

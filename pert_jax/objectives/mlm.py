@@ -22,7 +22,7 @@ from pert_jax.objectives.selection import select, slot_count, to_slots
 from pert_jax.runtime import tensorflow as tf
 from pert_jax.settings.objectives import MlmSettings
 from pert_jax.tokenization.tokenizer import Tokenizer
-from pert_jax.training.criterion import Totals, cross_entropy, total
+from pert_jax.training.criterion import Totals, total
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,9 +75,9 @@ class Mlm(Objective):
 
     def loss(self, model: Model, batch: Batch, dropout: Dropout) -> Totals:
         hidden_bnd, matching = self.matching.encode(model, batch, dropout)
-        logits_bkv = token_logits(model, hidden_bnd, batch["positions"])
-        answers_bk = at_slots(batch["original_ids"], batch["positions"])
-        return self.totals(logits_bkv, answers_bk, batch["is_target"]) | matching
+        return (
+            self.totals(model, hidden_bnd, batch, batch["positions"], batch["is_target"]) | matching
+        )
 
     def supervised_layer(self, config: Architecture) -> int | None:
         return self.matching.layer(config)
@@ -86,15 +86,21 @@ class Mlm(Objective):
         return self.matching.minimised(totals)
 
     def totals(
-        self, logits_bkv: jax.Array, answers_bk: jax.Array, is_target_bk: jax.Array
+        self,
+        model: Model,
+        hidden_bnd: jax.Array,
+        batch: Batch,
+        positions_bk: jax.Array,
+        is_target_bk: jax.Array,
     ) -> Totals:
-        # Not argmax, which is slow over a vocabulary. A tie with another token is wrong.
-        is_answer_bkv = jax.nn.one_hot(answers_bk, logits_bkv.shape[-1], dtype=bool)
-        rivals_bk = logits_bkv.max(-1, where=~is_answer_bkv, initial=-math.inf)
-        is_right_bk = logits_bkv.sum(-1, where=is_answer_bkv) > rivals_bk
-        chance, count = self.token_entropy or math.log(logits_bkv.shape[-1]), is_target_bk.sum()
+        embeddings_vd = model.encoder.token_table.embedding[...]
+        hidden_bkd, answers_bk = (
+            at_slots(x, positions_bk) for x in (hidden_bnd, batch["original_ids"])
+        )
+        losses_bk, is_right_bk = model.vocabulary_head.scores(hidden_bkd, embeddings_vd, answers_bk)
+        chance, count = self.token_entropy or math.log(len(embeddings_vd)), is_target_bk.sum()
         return {
-            "loss": total(cross_entropy(logits_bkv, answers_bk), is_target_bk),
+            "loss": total(losses_bk, is_target_bk),
             "chance_loss": (chance * count, count),
             "accuracy": total(is_right_bk, is_target_bk),
         }

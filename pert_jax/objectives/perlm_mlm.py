@@ -11,7 +11,6 @@ from pert_jax.data.layout import Layout, Noise, Tensor
 from pert_jax.errors import InputError
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.dropout import NO_DROPOUT, Dropout
-from pert_jax.model.heads import at_slots
 from pert_jax.model.model import Batch, Heads, Model
 from pert_jax.objectives.mlm import Mlm, token_logits
 from pert_jax.objectives.objective import Objective, Shapes
@@ -71,13 +70,10 @@ class PerlmMlm(Objective):
         """The loss is the mean over the slots of both kinds, each times its kind's weight."""
         # A shuffled slot shows another token than its own, so it is not asked to find its copies.
         hidden_bnd, matching = self.mlm.matching.encode(model, batch, dropout, batch["is_selected"])
-        positions_bk = batch["masked_positions"]
         logits_bkn = self.perlm.point(model, hidden_bnd, batch, dropout)
         pointer = slot_totals(logits_bkn, batch["targets"], batch)
         masked = self.mlm.totals(
-            token_logits(model, hidden_bnd, positions_bk),
-            at_slots(batch["original_ids"], positions_bk),
-            batch["masked_is_target"],
+            model, hidden_bnd, batch, batch["masked_positions"], batch["masked_is_target"]
         )
 
         def weighted(name: str) -> tuple[jax.Array, jax.Array]:

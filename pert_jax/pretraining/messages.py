@@ -8,7 +8,7 @@ from pert_jax.data.corpus import PackedCorpus
 from pert_jax.data.phases import Phase
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import say, table
-from pert_jax.training import chance, hosts, rollbacks
+from pert_jax.training import chance, rollbacks
 from pert_jax.training.hooks import Evaluation
 from pert_jax.training.mesh import padding_note
 from pert_jax.training.run import Run
@@ -21,7 +21,7 @@ def announce(
     trainer: Trainer, corpus: PackedCorpus, phases: Sequence[Phase], step: int = 0
 ) -> None:
     """A run that continues from a `step` lists only the phases that it has not finished."""
-    say(f"Model: {trainer.model.family}; {trainer.dtype} on {hosts.describe()}.")
+    say(trainer.description)
     left = {n: corpus.identified(x) for n, x in enumerate(phases, 1) if x.last_step > step}
     for number, phase in left.items():
         microbatches = trainer.accumulation_steps(phase.batch_size, phase.seq_len)

@@ -22,6 +22,8 @@ _RETRY_VARIABLE, _DEFAULT_RETRY_SECONDS = "PERT_JAX_BUCKET_SECONDS", "600"
 BRIEF_SECONDS = 8.0
 _LONGEST_PAUSE_SECONDS = 15.0
 _QUIET_SECONDS = 30.0  # Two notices of an outage are at least this far apart.
+_STALL_SECONDS = 30.0  # A try that hears nothing for this long is made again.
+_UPLOAD_BYTES_PER_SECOND = 500e3  # The first try's slowest upload. Each further try allows half.
 _CLEAN_UP_SECONDS = 60.0  # For this long after giving up, every request is brief.
 
 
@@ -43,18 +45,25 @@ class RetryMiddleware:
         is_guarded = request.method != "GET" and "ifGenerationMatch" not in request.url.query
         # aiohttp drops the session's empty login when it is redirected to another server.
         is_signed = request.headers.pop("Authorization", None) is not None
+        stall = min(_STALL_SECONDS, _retry_seconds() / 4)
+        upload = (getattr(request.body, "size", 0) or 0) / _UPLOAD_BYTES_PER_SECOND
+        deadline = None  # The time runs from the first failure, so a slow transfer uses none.
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while True:
+            async with asyncio.timeout(seconds if is_brief else None):
+                while not deadline or time.monotonic() < deadline:
                     if not is_guarded or locks.may_write():
                         try:
                             if is_signed:
                                 self._login.apply(request.headers)
-                            return await _read_checked(await send(request))
+                            response = await asyncio.wait_for(send(request), stall + upload)
+                            return await _read_checked(response, stall)
+                        except TimeoutError:
+                            cause, upload = "no answer", 2 * upload
                         except Exception as error:
                             cause = _transient_cause(error)
+                    deadline = deadline or time.monotonic() + seconds
                     if not is_brief:
-                        self._complain(started, seconds, cause)
+                        self._complain(started, deadline, cause)
                     await asyncio.sleep(pause * random.uniform(0.5, 1))
                     pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
         if not is_brief:
@@ -64,15 +73,24 @@ class RetryMiddleware:
             "run the same command to continue."
         )
 
-    def _complain(self, started: float, seconds: float, cause: str) -> None:
+    def _complain(self, started: float, deadline: float, cause: str) -> None:
         now = time.monotonic()
         if now - started > BRIEF_SECONDS and now - self._complained_at > _QUIET_SECONDS:
             self._complained_at = now
-            say(f"The bucket is failing ({cause}). Trying for {duration(started + seconds - now)}.")
+            say(f"The bucket is failing ({cause}). Trying for {duration(max(deadline - now, 0))}.")
 
 
-async def _read_checked(response: aiohttp.ClientResponse) -> aiohttp.ClientResponse:
-    content = await response.read()
+async def _read_checked(response: aiohttp.ClientResponse, stall: float) -> aiohttp.ClientResponse:
+    """Waits for as long as bytes keep coming."""
+    reading, received = asyncio.ensure_future(response.read()), 0
+    try:
+        while not (await asyncio.wait([reading], timeout=stall))[0]:
+            if received == response.content.total_bytes:
+                raise TimeoutError
+            received = response.content.total_bytes
+    finally:
+        reading.cancel()
+    content = reading.result()
     if response.status not in (403, 404, 412):  # gcsfs makes those the usual errors of a file.
         retry.validate_response(response.status, content, response.url.path)
     return response

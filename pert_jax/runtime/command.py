@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from pert_jax.errors import InputError, Interrupted, PertError
 from pert_jax.runtime.console import full_traceback, say
-from pert_jax.runtime.process import DEBUG_VARIABLE, is_debugging, set_up_libraries
+from pert_jax.runtime.process import DEBUG_VARIABLE, STOP_SIGNALS, is_debugging, set_up_libraries
 
 _DEBUG_FLAG = "--debug"
 _OVERRIDE = re.compile(r"--(no)?config\.([^=]+)(?:=(.*))?", re.DOTALL)
@@ -93,7 +93,8 @@ def run(main: Callable[[Sequence[str]], None], argv: Sequence[str] | None = None
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # Chinese must print under LC_ALL=C too.
             stream.reconfigure(encoding="utf-8", errors="replace")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.default_int_handler)
     sys.unraisablehook = _report_unraisable
     try:
         main([argument for argument in argv if argument != _DEBUG_FLAG])

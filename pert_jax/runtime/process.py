@@ -6,12 +6,15 @@ import importlib.metadata
 import logging
 import os
 import pathlib
+import signal
 import time
 from collections.abc import Iterator
 
 from absl import logging as absl_logging
 
 DEBUG_VARIABLE = "PERT_JAX_DEBUG"
+# mpirun kills its processes a second after a SIGTERM, but passes SIGUSR1 on and waits.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _GOOGLE = "0x1ae0"  # Google's virtual disks and network cards have this PCI vendor too.
 _TPUS = ("0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076", "0x007c", "0x0083")
 _started = time.monotonic()  # A call from Python has its own start.

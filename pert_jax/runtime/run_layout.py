@@ -18,7 +18,7 @@ PRETRAINING, FINETUNING, STUDY = "pretraining", "finetuning", "study"  # The kin
 _NOT_SETTINGS = (
     *("format_version", "format", "kind", "recipe"),
     *("spec", "fingerprints", "schedule", "lanes"),
-    *("rate_schedule", "kept_steps", "languages", "base_model", "tracked_as"),
+    *("rate_schedule", "kept_steps", "languages", "base_model", "tracked_as", "kernels"),
 )
 
 

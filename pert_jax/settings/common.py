@@ -75,6 +75,12 @@ class ModelSettings:
     dropout: float = key(
         0.1, "Dropout on hidden states, and in BERT's layers on attention weights", high=0.9
     )
+    attention: str = key(
+        "auto",
+        "On an accelerator, `auto` takes the fused kernel if it proves right and faster",
+        one_of=("auto", "plain", "fused"),
+        resume=FREE,
+    )
     family: str = key(
         "bert", "The architecture of a model from scratch", one_of=("bert", "modernbert")
     )
@@ -165,7 +171,7 @@ class TrainSettings:
     )
     fsdp: bool = key(False, "Shards the weights and the optimiser state", resume=FREE)
     remat: bool = key(
-        False, "Recomputes each layer in the backward pass, to save memory", resume=FREE
+        False, "Keeps only the matrix products for the backward pass, to save memory", resume=FREE
     )
     platform: str = key(
         "",

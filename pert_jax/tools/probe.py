@@ -110,7 +110,9 @@ class ProbeEvaluation(Evaluation):
             self.settings = dataclasses.replace(asked, data=files, train=train)
             train = dataclasses.replace(train, max_minutes=outer.train.max_minutes)
             seeds = range(seed, seed + asked.repeats)
-            self._tunings = {each: Tuning(data, train, asked.dropout, each) for each in seeds}
+            self._tunings = {
+                x: Tuning(data, train, asked.dropout, x, outer.model.attention) for x in seeds
+            }
         self._score = data.main_score("")
         hosts.require_same(data.fingerprint(seed), "the probe's data")
 

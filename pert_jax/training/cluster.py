@@ -44,6 +44,8 @@ def join_options(has_tpu: bool) -> dict[str, Any] | None:
     address, count, index = (os.environ.get(name, "") for name in _BY_HAND)
     # mpirun comes first, because inside a Slurm job it is the one that starts the processes.
     scheduler = next((x for x in (_OPEN_MPI, _SLURM) if os.environ.get(x[0], "1") != "1"), None)
+    if scheduler is _SLURM and _is_in_interactive_shell():
+        scheduler = None
     if count or index or (address and not has_tpu and not scheduler):
         if not (":" in address and count.isdigit() and index.isdigit() and int(index) < int(count)):
             raise InputError(
@@ -65,10 +67,37 @@ def join_options(has_tpu: bool) -> dict[str, Any] | None:
     else:
         options = {"cluster_detection_method": "ompi" if scheduler is _OPEN_MPI else "slurm"}
     if scheduler and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
-        # A scheduler that gives each process its own GPU numbers that one 0.
-        sees_one = len(os.environ.get("CUDA_VISIBLE_DEVICES", ",").split(",")) == 1
-        options["local_device_ids"] = [0 if sees_one else int(os.environ[scheduler[2]])]
+        options["local_device_ids"] = _own_gpus(scheduler)
     return options
+
+
+def _is_in_interactive_shell() -> bool:
+    """A command in the shell of `srun --pty` runs in one task only.
+
+    The tasks of an `srun` that is typed there inherit the variable, but have no terminal.
+    """
+    task = os.environ.get("SLURM_TASK_PID")
+    if "SLURM_PTY_PORT" not in os.environ or task == str(os.getpid()):
+        return False
+    return not task or os.path.realpath(f"/proc/{task}/fd/0").startswith("/dev/pts/")
+
+
+def _own_gpus(scheduler: tuple[str, ...]) -> list[int]:
+    """Slurm's tasks share out all the GPUs that were granted. mpirun's take one each."""
+    environment, local_index = os.environ, int(os.environ[scheduler[2]])
+    visible = len(list(filter(None, environment.get("CUDA_VISIBLE_DEVICES", "").split(","))))
+    if scheduler is _OPEN_MPI or visible < 2:
+        return [0 if visible == 1 else local_index]
+    if visible < int(environment.get("SLURM_GPUS_ON_NODE", 0)):  # Each task sees only its own.
+        return list(range(visible))
+    tasks = -(-int(environment[_SLURM[0]]) // int(environment["SLURM_STEP_NUM_NODES"]))
+    if visible % tasks:
+        raise InputError(
+            f"{tasks} tasks on a node cannot share its {visible} GPUs evenly. Submit the job with "
+            f"--ntasks-per-node={visible}, or with 1."
+        )
+    share = visible // tasks
+    return list(range(local_index * share, (local_index + 1) * share))
 
 
 def _explicit(address: str, count: str, index: str) -> dict[str, Any]:
@@ -113,8 +142,6 @@ def _tpu_hosts() -> int:
         try:
             with urllib.request.urlopen(request, timeout=_METADATA_SECONDS) as answer:
                 listed = answer.read().decode()
-        except (
-            OSError
-        ):  # If this is a pod after all, `hosts.start` sees its other hosts, and stops.
+        except OSError:  # If this is a pod after all, `hosts.start` sees that, and stops.
             return 1
     return listed.count(",") + 1

@@ -1,6 +1,7 @@
 """Published figures for the accelerators that we know."""
 
 import dataclasses
+import re
 
 from pert_jax.errors import InputError
 
@@ -15,7 +16,7 @@ class Chip:
     name: str  # As in a slice's type: v5litepod-16
     generation: str  # As libtpu names it. Empty for a GPU
     device_kinds: tuple[str, ...]
-    peak_flops: float  # bfloat16, per chip
+    peak_flops: float  # Dense, per chip, in bfloat16 if it has that
     memory_bytes: int
     clock_hertz: float  # The peak, over the matrix units' operations per cycle
     units_per_chip: int  # What the number in a slice's type counts: chips, or cores
@@ -23,6 +24,11 @@ class Chip:
     link_bytes: float  # The bytes a second that a chip can send over its ICI or NVLink links
     cores_per_chip: int  # The host's virtual CPUs for each chip, on Google Cloud
     network_bytes: float = 0  # The same as `link_bytes`, between machines of eight GPUs
+
+    @property
+    def usable_bytes(self) -> int:
+        """JAX takes three quarters of a GPU's memory, unless it is told otherwise."""
+        return self.memory_bytes if self.generation else 3 * self.memory_bytes // 4
 
     @property
     def topologies(self) -> dict[int, str]:
@@ -34,6 +40,12 @@ class Chip:
 
 _GPU_UTILISATION = 0.35  # An assumption: no compiler has estimated it, and no run has measured it.
 _GPUS_PER_MACHINE = 8
+
+
+def _gpu(name: str, kind: str, peak: float, gib: int, link: float, cores: int, net: float) -> Chip:
+    return Chip(name, "", (kind,), peak, gib << 30, 0, 1, _GPU_UTILISATION, link, cores, net)
+
+
 CHIPS = (
     Chip("v4", "v4", ("TPU v4",), 275e12, 32 << 30, 1.05e9, 2, 0.31, 300e9, 60),
     Chip(
@@ -41,21 +53,17 @@ CHIPS = (
     ),
     Chip("v5p", "v5p", ("TPU v5", "TPU v5p"), 459e12, 95 << 30, 1.75e9, 2, 0.39, 600e9, 52),
     Chip("v6e", "v6e", ("TPU v6 lite", "TPU v6e"), 918e12, 32 << 30, 1.75e9, 1, 0.18, 400e9, 45),
-    Chip("a100", "", (), 312e12, 40 << 30, 0, 1, _GPU_UTILISATION, 300e9, 12, 25e9),
-    Chip("a100-80gb", "", (), 312e12, 80 << 30, 0, 1, _GPU_UTILISATION, 300e9, 12, 25e9),
-    Chip("h100", "", (), 989e12, 80 << 30, 0, 1, _GPU_UTILISATION, 450e9, 26, 50e9),
+    _gpu("t4", "T4", 8.1e12, 15, 16e9, 12, 1e9),
+    _gpu("a10g", "A10G", 70e12, 22, 32e9, 12, 1e9),
+    _gpu("l4", "L4", 121e12, 22, 32e9, 12, 1e9),
+    _gpu("l40s", "L40S", 362e12, 45, 32e9, 12, 6e9),
+    _gpu("a100", "A100", 312e12, 40, 300e9, 12, 25e9),
+    _gpu("a100-80gb", "A100", 312e12, 80, 300e9, 12, 25e9),
+    _gpu("h100", "H100", 989e12, 80, 450e9, 26, 50e9),
+    _gpu("h200", "H200", 989e12, 140, 450e9, 26, 50e9),
+    _gpu("b200", "B200", 2250e12, 178, 900e9, 26, 50e9),
 )
-# Dense bfloat16. The first name found in the device's kind counts.
-_GPU_PEAK_FLOPS = {
-    "H100 PCIe": 756e12,
-    "H100 NVL": 835e12,
-    "H100": 989e12,
-    "H200": 989e12,
-    "A100": 312e12,
-    "L40S": 362e12,
-    "L40": 181e12,
-    "L4": 121e12,
-}
+_OTHER_GPU_PEAKS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H200 NVL": 835e12, "L40": 181e12}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,8 +84,8 @@ class Slice:
                     return cls(chip, int(count) // chip.units_per_chip)
                 raise InputError(f"There is no {name}. Use {kind}- and one of {', '.join(sizes)}.")
         raise InputError(
-            f"There is no TPU type or GPU type {name!r}. Use one like v4-8, v5litepod-16, v5p-8, "
-            "v6e-8, a100-1, a100-80gb-4 or h100-8."
+            f"There is no TPU type or GPU type {name!r}. Give one of "
+            f"{', '.join(chip.name for chip in CHIPS)} and a size, as in v5litepod-16 or h100-8."
         )
 
     @property
@@ -97,7 +105,8 @@ class Slice:
 
 
 def peak_flops(device_kind: str) -> float | None:
-    for chip in CHIPS:
-        if device_kind in chip.device_kinds:  # Whole names: "TPU v5" begins "TPU v5 lite".
-            return chip.peak_flops
-    return next((peak for name, peak in _GPU_PEAK_FLOPS.items() if name in device_kind), None)
+    """Matches whole names, since "TPU v5" begins "TPU v5 lite", and "A100" begins "A1000"."""
+    peaks = _OTHER_GPU_PEAKS | {kind: x.peak_flops for x in CHIPS for kind in x.device_kinds}
+    if device_kind.startswith("TPU"):
+        return peaks.get(device_kind)
+    return next((peaks[name] for name in peaks if re.search(rf"\b{name}\b", device_kind)), None)

@@ -79,8 +79,8 @@ def warn_of_idle_gpu() -> None:
     if process.has_nvidia_gpu() and jax.default_backend() == "cpu" and not is_by_choice:
         console.say(
             "Warning: this machine has an NVIDIA GPU, and JAX is using the CPU. Run "
-            f"`{_INSTALLS['gpu']}` (cuda12 for a driver older than 580), and check that "
-            "`nvidia-smi` works. To choose the CPU, set JAX_PLATFORMS=cpu."
+            f"`{_INSTALLS['gpu']}` (cuda12 for a V100, or a driver older than 580), and check "
+            "that `nvidia-smi` works. To choose the CPU, set JAX_PLATFORMS=cpu."
         )
 
 
@@ -90,6 +90,7 @@ def _has_libtpu() -> bool:
 
 def _use_compile_cache() -> None:
     is_chosen = jax.config.values["jax_compilation_cache_dir"] is not None
+    _keep_xla_out_of_buckets()
     if jax.process_count() > 1:
         if jax.default_backend() == "cpu":  # Its cached programs can deadlock between hosts.
             _set_compile_cache(None)
@@ -106,7 +107,14 @@ def _share_compile_cache(folder: storage.Path) -> None:
 
 def _set_compile_cache(folder: str | None) -> None:
     jax.config.update("jax_compilation_cache_dir", folder)
+    _keep_xla_out_of_buckets()
     compilation_cache.reset_cache()  # JAX chooses its cache at the first compilation.
+
+
+def _keep_xla_out_of_buckets() -> None:
+    """JAX hands XLA a folder for autotuning under its own cache, and XLA opens only local ones."""
+    if storage.is_remote(jax.config.values["jax_compilation_cache_dir"] or ""):
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
 def is_leader() -> bool:
@@ -120,6 +128,10 @@ def describe() -> str:
 
 def agree(value: object) -> bool:
     return len(set(_gather(zlib.crc32(repr(value).encode()) >> 1))) == 1
+
+
+def all_true(own: bool) -> bool:
+    return all(_gather(int(own)))
 
 
 def require_same(value: object, what: str) -> None:

@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent import futures
 
 import jax
@@ -17,9 +17,9 @@ from pert_jax.runtime import process
 from pert_jax.runtime.console import Progress, duration, say, waiting
 from pert_jax.training import hosts, metrics
 from pert_jax.training.hooks import Hook
-from pert_jax.training.mesh import shard_batch
+from pert_jax.training.mesh import host_rows, shard_batch
 from pert_jax.training.run import Run
-from pert_jax.training.step import HostBatch, StepOutput
+from pert_jax.training.step import StepOutput
 
 _MOST_NON_FINITE_IN_A_ROW = 10
 
@@ -49,7 +49,7 @@ def train(run: Run, hooks: Sequence[Hook]) -> None:
 def _take_steps(run: Run, hooks: Sequence[Hook]) -> None:
     running: list[tuple[int, StepOutput]] = []  # Steps that are started, and not yet read
     with (
-        contextlib.closing(run.batches(run.step, run.skipped_batches)) as batches,
+        contextlib.closing(_prefetched(run)) as batches,
         Progress("train", "steps", run.steps, run.step) as progress,
     ):
         while not run.is_finished and not run.is_stopping:
@@ -66,17 +66,36 @@ def _take_steps(run: Run, hooks: Sequence[Hook]) -> None:
                     hook(run)
 
 
-def _start_step(run: Run, own_rows: HostBatch) -> StepOutput:
+def _prefetched(run: Run) -> Generator[Batch, None, None]:
+    """Yields each remaining batch, made and copied to the devices during the step before it."""
+    with (
+        contextlib.closing(run.batches(run.step, run.skipped_batches)) as own_rows,
+        futures.ThreadPoolExecutor(1) as thread,
+    ):
+
+        def fetch() -> futures.Future[dict[str, jax.Array]]:
+            return thread.submit(lambda: shard_batch(next(own_rows), run.trainer.mesh))
+
+        upcoming = fetch()
+        for _ in range(run.step + 1, run.steps):
+            batch = upcoming.result()
+            upcoming = fetch()
+            yield batch
+        yield upcoming.result()
+
+
+def _start_step(run: Run, batch: Batch) -> StepOutput:
     # A request to stop travels with the batch, so every host learns of it at the same step.
-    stop = np.full(len(own_rows["input_ids"]), run.stop_requested.is_set())
-    batch = shard_batch({**own_rows, "stop": stop}, run.trainer.mesh)
+    mesh = run.trainer.mesh
+    stop = np.full(len(host_rows(len(batch["input_ids"]), mesh)), run.stop_requested.is_set())
+    batch = {**batch, **shard_batch({"stop": stop}, mesh)}
     run.step += 1
     if batch["input_ids"].shape != run.batch_shape or run.step - 1 in run.phases:
         run.batch_shape, run.smoothed_loss = batch["input_ids"].shape, None
         _wait_for_compiler(run, batch)
         if len(run.phases) > 1:
             say(f"Phase {run.phase}, from step {run.step:,}: {run.batch_shape[1]} tokens.")
-        run.speed.start(*run.batch_shape)
+        run.speed.start(batch)
     run.state, output = run.trainer.step(run.state, batch)
     return output
 
@@ -167,10 +186,10 @@ def _status(run: Run) -> str:
 
 @contextlib.contextmanager
 def _stopping_on_signals(requested: threading.Event) -> Iterator[None]:
-    """Turns Ctrl-C and SIGTERM into a flag, so that the loop can save first."""
+    """Turns Ctrl-C, SIGTERM and SIGUSR1 into a flag, so that the loop can save first."""
     is_main = threading.current_thread() is threading.main_thread()
     # A handler that was not set from Python cannot be put back, so it is left alone.
-    numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) is not None]
+    numbers = [n for n in (signal.SIGINT, *process.STOP_SIGNALS) if signal.getsignal(n) is not None]
     before = {n: signal.signal(n, lambda *_: requested.set()) for n in numbers if is_main}
     try:
         yield

@@ -1,5 +1,6 @@
 """One mesh axis: the batch is sharded over it, and with FSDP so are the weights."""
 
+import contextlib
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 AnyMesh = Any  # A Mesh, or an AbstractMesh where a step is only planned or lowered
 AXIS = "data"
@@ -36,15 +38,24 @@ def _in_a_ring(chips: list[Any]) -> list[Any]:
     return [chips[number] for number in np.lexsort((place, slices))]
 
 
-def abstract_mesh(size: int) -> AbstractMesh:
-    """Stands for TPU chips that are not here. A step can be lowered for it, and not compiled."""
-    chip = jax.sharding.AbstractDevice("TPU v5 lite", num_cores=1, platform="tpu")
+def abstract_mesh(size: int, kind: str = "TPU v5 lite") -> AbstractMesh:
+    """Stands for devices that are not here. A step can be lowered for it, and not compiled."""
+    chip = jax.sharding.AbstractDevice(kind, 1, "tpu" if kind.startswith("TPU") else "gpu")
     return AbstractMesh((size,), (AXIS,), axis_types=(AxisType.Auto,), abstract_device=chip)
 
 
 def in_use(mesh: AnyMesh) -> Any:
     """Returns a context in which attention can see the devices, and so choose its kernel."""
     return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
+
+
+def precision(mesh: AnyMesh, dtype: DTypeLike) -> Any:
+    """Returns a context in which float32 is float32, and not TF32 or one pass of bfloat16.
+
+    A bfloat16 model must not ask for it, because a TPU's kernels refuse it on such inputs.
+    """
+    is_rounded = np.dtype(dtype) == np.float32 and not is_cpu(mesh)
+    return jax.default_matmul_precision("highest") if is_rounded else contextlib.nullcontext()
 
 
 def is_cpu(mesh: AnyMesh) -> bool:
@@ -54,7 +65,7 @@ def is_cpu(mesh: AnyMesh) -> bool:
 def has_bfloat16(mesh: AnyMesh) -> bool:
     """NVIDIA's cards compute in bfloat16 from compute capability 8.0 on, so a T4 does not."""
     if not isinstance(mesh, Mesh):
-        return True
+        return not mesh.abstract_device.device_kind.endswith("T4")
     capability = str(getattr(mesh.devices.flat[0], "compute_capability", ""))
     return not is_cpu(mesh) and not re.fullmatch(r"[1-7]\.\d", capability)
 
@@ -85,9 +96,15 @@ def abstract(weights: Any, mesh: AnyMesh, fsdp: bool = False) -> Any:
     return jax.tree.map(placed, weights)
 
 
-def gather(part: jax.Array, spec: PartitionSpec) -> jax.Array:
-    """All-gathers a weight that is sharded as `spec` says. It runs inside `shard_map`."""
-    return jax.lax.all_gather(part, AXIS, axis=len(spec) - 1, tiled=True) if spec else part
+def gather(part: jax.Array, spec: PartitionSpec, dtype: DTypeLike) -> jax.Array:
+    """All-gathers a weight that is sharded as `spec` says. It runs inside `shard_map`.
+
+    The weight travels in the compute type. It is widened again, so that its gradient is float32.
+    """
+    if not spec:
+        return part
+    whole = jax.lax.all_gather(part.astype(dtype), AXIS, axis=len(spec) - 1, tiled=True)
+    return whole.astype(part.dtype)
 
 
 def reduce(gradient: jax.Array, spec: PartitionSpec) -> jax.Array:

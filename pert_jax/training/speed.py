@@ -6,20 +6,21 @@ from collections.abc import Callable, Iterator
 
 from jax.sharding import Mesh
 
+from pert_jax.model.model import Batch
 from pert_jax.training import hardware
 
 
 class Speedometer:
     """Counts tokens without padding, and time without compiling and evaluation."""
 
-    def __init__(self, flops: Callable[[int, int], float], mesh: Mesh) -> None:
+    def __init__(self, flops: Callable[[Batch], float], mesh: Mesh) -> None:
         self._flops, self._flops_per_step = flops, 0.0
         self._peak = (hardware.peak_flops(mesh.devices.flat[0].device_kind) or 0) * mesh.size
         self.last_lap: dict[str, float] = {}
         self._reset()
 
-    def start(self, batch_size: int, length: int) -> None:
-        self._flops_per_step = self._flops(batch_size, length)
+    def start(self, batch: Batch) -> None:
+        self._flops_per_step = self._flops(batch) if self._peak else 0.0
         self._reset()
 
     def count(self, tokens: int) -> None:

@@ -17,10 +17,11 @@ from pert_jax.model.families import family_of
 from pert_jax.model.model import Batch, Model, ModelDef, Params, Teacher
 from pert_jax.runtime.console import say
 from pert_jax.settings.common import TrainSettings
-from pert_jax.training import inference
+from pert_jax.training import hosts, inference, kernels
 from pert_jax.training import mesh as meshes
-from pert_jax.training.accumulation import accumulated_gradients, cached_gradients
+from pert_jax.training.accumulation import AllSum, accumulated_gradients, cached_gradients
 from pert_jax.training.criterion import Criterion, Totals
+from pert_jax.training.flops import head_matmuls
 from pert_jax.training.optimizer import make_optimizer, merge, split_trainable
 from pert_jax.training.schedule import Schedule
 
@@ -51,6 +52,7 @@ class Trainer:
 
     The `criterion` is the objective or the task, which supplies the heads and the loss.
     With a `full_length`, a microbatch of shorter sequences holds proportionally more of them.
+    `attention` is `model.attention`, and the length at which `auto` compares the kernels.
     """
 
     def __init__(
@@ -64,12 +66,14 @@ class Trainer:
         dropout: float,
         seed: int,
         full_length: int = 0,
+        attention: tuple[str, int] = ("plain", 0),
     ) -> None:
         self.criterion, self.settings, self.steps, self.mesh = criterion, settings, steps, mesh
         self._dropout, self._seed, self._full_length = dropout, seed, full_length
         automatic = "bfloat16" if meshes.has_bfloat16(mesh) else "float32"
         self.dtype = automatic if settings.dtype == "auto" else settings.dtype
         self.model = ModelDef(config, criterion.heads, jnp.dtype(self.dtype), settings.remat)
+        self.is_fused = kernels.use_fused(*attention, self.model, mesh, dropout)
         self.schedule = Schedule.of(settings, steps)  # A resumed run puts its own here.
 
         self.abstract_state: TrainState = meshes.abstract(
@@ -77,16 +81,25 @@ class Trainer:
         )
         self._shardings = jax.tree.map(lambda x: x.sharding, self.abstract_state)
         self.jitted_step = jax.jit(
-            self._step,
+            self._precise_step,
             in_shardings=(self._shardings, meshes.batch_sharding(mesh), meshes.replicated(mesh)),
             out_shardings=(self._shardings, meshes.replicated(mesh)),
             donate_argnums=0,
         )
         self._compiled: dict[object, futures.Future[Any]] = {}  # By the shapes of a batch
 
+    @property
+    def description(self) -> str:
+        fused = " with fused attention" * self.is_fused
+        return f"Model: {self.model.family}; {self.dtype}{fused} on {hosts.describe()}."
+
     def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, StepOutput]:
         """Starts `_step` on the devices, and returns without waiting for it."""
         return self.compile(batch).result()(state, batch, self._teacher)
+
+    def _precise_step(self, *arguments: Any) -> tuple[TrainState, StepOutput]:
+        with meshes.precision(self.mesh, self.model.dtype):
+            return self._step(*arguments)
 
     def _step(
         self, state: TrainState, batch: Batch, teacher: Teacher | None
@@ -120,36 +133,18 @@ class Trainer:
         Each device works through its own sequences alone. So the weights are gathered once and the
         gradients are reduced once, however many microbatches there are.
         """
-        criterion, count = self.criterion, self.accumulation_steps(*batch["input_ids"].shape)
-
-        def own_gradients(
-            params: Params, batch: Batch, teacher: Teacher | None, all_sum: Callable[[Any], Any]
-        ) -> tuple[Params, Totals]:
-            trainable, frozen = split_trainable(self.settings, self.model, params)
-
-            def call(method: Callable[..., Any], trainable: Params, microbatch: Batch) -> Any:
-                model = self.model.bind(merge(trainable, frozen), teacher)
-                return method(model, microbatch, Dropout(self._dropout, microbatch["seeds"]))
-
-            if criterion.needs_whole_batch:
-                embed = functools.partial(call, criterion.microbatch_embeddings)
-                loss = criterion.whole_batch_loss
-                return cached_gradients(embed, loss, trainable, batch, count, all_sum)
-            own_loss = functools.partial(call, criterion.loss)
-            return accumulated_gradients(
-                own_loss, criterion.minimised, trainable, batch, count, all_sum
-            )
-
+        count = self.accumulation_steps(*batch["input_ids"].shape)
+        own_gradients = functools.partial(self._own_gradients, count, self.is_fused)
         if self.mesh.size == 1:
             with meshes.in_use(self.mesh):
-                return own_gradients(params, batch, teacher, lambda sums: sums)
+                return own_gradients(params, batch, teacher)
 
         specs = jax.tree.map(lambda each: each.spec, self._shardings.params)
         trainable_specs, _ = split_trainable(self.settings, self.model, specs)
 
         def on_device(shards: Params, batch: Batch, teacher: Teacher | None) -> tuple[Any, Totals]:
             all_sum = functools.partial(jax.lax.psum, axis_name=meshes.AXIS)
-            params = jax.tree.map(meshes.gather, shards, specs)
+            params = jax.tree.map(functools.partial(meshes.gather, dtype=self.dtype), shards, specs)
             gradients, totals = own_gradients(params, batch, teacher, all_sum)
             return jax.tree.map(meshes.reduce, gradients, trainable_specs), totals
 
@@ -160,6 +155,31 @@ class Trainer:
             out_specs=(trainable_specs, PartitionSpec()),
             check_vma=False,  # With it, JAX would reduce each microbatch's gradient by itself.
         )(params, batch, teacher)
+
+    def _own_gradients(
+        self,
+        microbatches: int,
+        is_fused: bool,
+        params: Params,
+        batch: Batch,
+        teacher: Teacher | None,
+        all_sum: AllSum = lambda sums: sums,
+    ) -> tuple[Params, Totals]:
+        criterion = self.criterion
+        trainable, frozen = split_trainable(self.settings, self.model, params)
+
+        def call(method: Callable[..., Any], trainable: Params, microbatch: Batch) -> Any:
+            model = self.model.bind(merge(trainable, frozen), teacher, is_fused)
+            return method(model, microbatch, Dropout(self._dropout, microbatch["seeds"]))
+
+        if criterion.needs_whole_batch:
+            embed = functools.partial(call, criterion.microbatch_embeddings)
+            loss = criterion.whole_batch_loss
+            return cached_gradients(embed, loss, trainable, batch, microbatches, all_sum)
+        own_loss = functools.partial(call, criterion.loss)
+        return accumulated_gradients(
+            own_loss, criterion.minimised, trainable, batch, microbatches, all_sum
+        )
 
     def compile(self, batch: Batch) -> futures.Future[Any]:
         """Returns the step for batches of this shape. It compiles in the background."""
@@ -184,7 +204,7 @@ class Trainer:
 
     def jit(self, function: Callable[[Model, Batch], Any]) -> Callable[[Params, Batch], Any]:
         """Compiles `function` for the sharded weights of a state, as evaluation needs."""
-        jitted = inference.jit(self.model, function, self.mesh)
+        jitted = inference.jit(self.model, function, self.mesh, self.is_fused)
         return lambda params, batch: jitted(params, batch, self._teacher)
 
     def initial_state(self, params: Params) -> TrainState:
@@ -214,15 +234,23 @@ class Trainer:
     def accumulation_steps(self, batch_size: int, length: int) -> int:
         return -(-batch_size // (self.mesh.size * self.microbatch_size(length)))
 
-    def flops(self, batch_size: int, length: int) -> float:
-        """Counts one step. A layer's forward pass and its two gradients each cost a third."""
+    def flops(self, batch: Batch) -> float:
+        """Counts the model's matmuls in one step: the layers' by formula, and the heads' as traced.
+
+        A layer's forward pass and its two gradients each cost a third.
+        """
+        batch_size, length = batch["input_ids"].shape
         trained = 1 - self.settings.freeze_layers / self.model.config.layers
         backpropagated = trained if self.settings.freeze_embeddings else 1
         flops = self.model.family.training_flops(batch_size, length)
         flops *= (1 + backpropagated + trained) / 3
         if teacher := self.criterion.teacher_weights:
             flops += family_of(teacher.config).training_flops(batch_size, length) / 3
-        return flops
+        shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in batch.items()}
+        shapes["seeds"] = jax.ShapeDtypeStruct((batch_size,), jnp.uint32)
+        trace = jax.make_jaxpr(functools.partial(self._own_gradients, 1, False))
+        traced = trace(self.model.shapes, shapes, teacher)
+        return flops + sum(each.flops for each in head_matmuls(traced))
 
     @functools.cached_property
     def _teacher(self) -> Teacher | None:

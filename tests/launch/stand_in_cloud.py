@@ -18,6 +18,7 @@ import stand_in_gcloud
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 JOB = ("--config=base", "--workdir=gs://bucket/run")
+DEFAULT_ACCOUNT = "serviceAccount:123-compute@developer.gserviceaccount.com"
 TPU = "--tpu=v5litepod-8"
 # Outside the virtual environment, so it has no packages. Name another to try an older one.
 PYTHON = os.environ.get("LAUNCHER_PYTHON") or os.path.realpath(sys.executable)
@@ -74,6 +75,7 @@ class Cloud:
         self.set(project="my-project", workers=2, plan=[[0, 0]], lives=[], slice=None, calls=[])
         self.set(faults={}, fault_message="UNAVAILABLE", lost_replies={}, unreachable=[], repeat=1)
         self.set(hangs={}, objects=[], version=528, worker_version=528)
+        self.set(grants=[["roles/editor", DEFAULT_ACCOUNT]])
 
     def _write_checkout(self):
         shutil.copytree(

@@ -6,6 +6,7 @@ cloud.json holds:
   faults     for a kind of call, how many times it fails before it works
   lost_replies   the same, for calls that take effect and then fail
   hangs      the same, for calls that never answer
+  grants     the project's IAM policy, as pairs of a role and a member
   objects    the names in gs://bucket
   version, worker_version    of gcloud on the user's machine, and on the workers
   unreachable    workers that ssh cannot reach
@@ -60,8 +61,10 @@ def flag(arguments, name):
 
 
 def kind_of(arguments):
-    if "HOSTNAME" in os.environ and arguments[3] == "describe":
+    if "HOSTNAME" in os.environ and arguments[4].startswith("absent-"):
         return "probe"
+    if arguments[0] == "projects":
+        return "number" if arguments[1] == "describe" else "policy"
     if arguments[:2] == ["storage", "ls"]:
         return "ls"
     if arguments[0] != "compute":
@@ -102,6 +105,12 @@ def call_api(folder, cloud, kind, arguments):
         print(cloud["project"])
     elif kind == "version":
         print(f"Google Cloud SDK {cloud['version']}.0.0\nbq 2.1.19")
+    elif kind == "number":
+        print(123)
+    elif kind == "policy":
+        print(*map("\t".join, cloud["grants"]), sep="\n")
+    elif kind == "iam":
+        print("tpu.nodes.get" + ";tpu.nodes.delete" * (arguments[3] == "janitor"))
     elif kind == "ls":
         list_objects(cloud["objects"], arguments[2])
     elif kind == "storage":
@@ -114,7 +123,7 @@ def call_api(folder, cloud, kind, arguments):
         states = cloud["lives"].pop(0) if cloud["lives"] else ["ACTIVE"]
         label = flag(arguments, "labels").removeprefix("pert_jax=")
         cloud.update(slice={"states": states, "label": label, "by": "SERVICE"}, unreachable=[])
-    elif not resource:
+    elif not resource or kind == "probe":
         sys.exit("ERROR: NOT_FOUND: Resource was not found")
     elif kind == "describe":
         if resource.get("described") and len(resource["states"]) > 1:

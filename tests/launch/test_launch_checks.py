@@ -8,7 +8,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from stand_in_cloud import JOB, wait_until
+from stand_in_cloud import DEFAULT_ACCOUNT, JOB, wait_until
 
 pytest_plugins = ["stand_in_cloud"]
 
@@ -61,6 +61,20 @@ def test_a_key_with_a_passphrase_must_be_in_the_agent(cloud, ssh_keys):
 def test_an_old_gcloud_is_refused(cloud):
     cloud.set(version=466)
     assert_refused(cloud, "gcloud 466 is older than 467")
+
+
+def test_a_slice_that_could_not_delete_itself_is_never_requested(cloud):
+    others = [["roles/tpu.admin", "user:me@example.org"], ["roles/tpu.viewer", DEFAULT_ACCOUNT]]
+    cloud.set(grants=others)
+    assert_refused(cloud, "123-compute@developer.gserviceaccount.com, which may not delete TPUs")
+    for grant in (["projects/p/roles/janitor", DEFAULT_ACCOUNT], ["roles/editor", "group:a@b.c"]):
+        cloud.set(grants=[*others, grant])
+        assert_requested(cloud)
+
+
+@pytest.mark.parametrize("key", ["teacher", "mac.embeddings", "mac.synonyms"])
+def test_what_an_objective_reads_must_be_there(cloud, key):
+    assert_refused(cloud, f"{key} names gs://bucket/gone", f"--config.{key}=gs://bucket/gone")
 
 
 def test_the_config_is_read_by_the_trainers_own_code(cloud):

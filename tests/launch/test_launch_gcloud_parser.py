@@ -83,12 +83,15 @@ def test_a_wrong_flag_is_caught(offline_gcloud):
 def test_every_command_of_the_launcher_parses(cloud, offline_gcloud):
     cloud.set(plan=[[75, 75], [0, 0]])
     options = ["--spot", "--service-account=a@b.iam.gserviceaccount.com"]
+    cloud.set(
+        grants=[["organizations/1/roles/janitor", "serviceAccount:a@b.iam.gserviceaccount.com"]]
+    )
     job = [*JOB, "--config.note=it's $5,\n^:^ --zone", "--config.data.source=gs://bucket/a.txt"]
     cloud.set(objects=["a.txt"], worker_version=400)
     assert cloud.train(*options, "--create-flag=--network=mine", job=job).returncode == 0
     commands = {call["kind"]: call["arguments"] for call in cloud.get("calls")}
     kinds = "version config storage ls describe create count scp guard install start report stop"
-    assert set(commands) == {*kinds.split(), "delete", "probe"}
+    assert set(commands) == {*kinds.split(), "delete", "probe", "policy", "iam"}
     assert commands.pop("probe")[0] == "alpha"  # A component that may not be installed here
 
     guard = next(word for word in commands["guard"] if word.startswith("--command="))
@@ -96,11 +99,12 @@ def test_every_command_of_the_launcher_parses(cloud, offline_gcloud):
         shlex.split(script.partition("; gcloud ")[2].partition(" || ")[0])
         for script in shlex.split(guard)[-2:]
     ]
-    assert [words[3] for words in on_workers] == ["delete", "describe"]
+    assert [words[3] for words in on_workers] == ["delete", "delete"]
+    number = ["projects", "describe", "p", "--format=value(projectNumber)", "--project=p"]
     info = ["info", "--format=value(basic.python_location)"]
     cloud.run("create", TPU)
     on_demand = [call["arguments"] for call in cloud.get("calls") if call["kind"] == "create"][-1]
-    assert_all_parsed(offline_gcloud, [*commands.values(), *on_workers, on_demand, info])
+    assert_all_parsed(offline_gcloud, [*commands.values(), *on_workers, on_demand, info, number])
 
 
 def test_every_gcloud_command_of_the_manual_parses(offline_gcloud):

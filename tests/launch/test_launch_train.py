@@ -286,9 +286,12 @@ def test_the_first_real_error_is_repeated_at_the_end(cloud):
     )
 
 
-def test_workers_that_could_not_delete_their_slice_are_reported(cloud):
-    cloud.set(faults={"probe": 99}, fault_message="PERMISSION_DENIED")
-    assert_ended(cloud, cloud.train(), 0, "this slice will not delete itself")
+def test_workers_that_may_not_delete_their_slice_lose_it_before_they_train(cloud):
+    cloud.set(faults={"policy": 99, "probe": 99}, fault_message="PERMISSION_DENIED")
+    assert_ended(cloud, cloud.train(), 2, "may not delete TPUs")
+    assert (cloud.count("create"), cloud.count("install")) == (1, 0)
+    cloud.set(fault_message="UNAVAILABLE")
+    assert_ended(cloud, cloud.train(), 0, "cannot reach the TPU API")
 
 
 def test_ssh_that_hangs_is_cut_off_by_the_clock_and_not_after_ten_checks(cloud):

@@ -71,12 +71,14 @@ def test_a_dry_run_runs_nothing_and_prints_what_a_real_run_does(cloud):
     cloud.train(*options)
 
     def shapes(commands):
-        varying = r"pert_jax\.\w{8}/|start \w+|report '.*'"
+        varying = r"pert_jax\.\w{8}/|start \w+|report '.*'|absent-\w+"
         return {re.sub(varying, "", " ".join(command)) for command in commands}
 
     lines = [shlex.split(line) for line in printed.stdout.splitlines()]
     assert shapes(line[1:] for line in lines if line[0] == "gcloud") == shapes(
-        call["arguments"] for call in cloud.get("calls") if call["kind"] != "probe"
+        call["arguments"]
+        for call in cloud.get("calls")
+        if call["kind"] not in ("probe", "number", "policy")
     )
 
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
+from small_models import pretend_gpu
 
-from pert_jax.model import attention, splash
+from pert_jax.model import attention, devices, splash
 from pert_jax.model.attention import attend
 from pert_jax.model.dropout import Dropout
 from pert_jax.training.mesh import abstract_mesh, in_use
@@ -45,11 +46,35 @@ def assert_same_output_and_gradients(kernel, arrays, window):
     np.testing.assert_allclose(both(kernel), both(formula), atol=2e-5)
 
 
-@pytest.mark.parametrize(
-    ("length", "window"), [(40, None), (40, 12), (50, 4), (300, 64), (700, None), (600, 250)]
-)
+SHAPES = [(41, None), (40, 12), (50, 4), (300, 64), (700, None), (600, 250)]
+
+
+@pytest.mark.parametrize(("length", "window"), SHAPES)
 def test_every_kernel_follows_the_formula(length, window):
     assert_same_output_and_gradients(attend, inputs(length), window)
+
+
+def test_a_gpus_plain_blocks_follow_the_formula(monkeypatch):
+    monkeypatch.setattr(devices, "platform", lambda: "gpu")
+    assert_same_output_and_gradients(attend, inputs(700), None)
+
+
+@pytest.mark.parametrize(("length", "window"), SHAPES)
+def test_cudnns_masks_follow_the_formula_in_the_portable_implementation(
+    monkeypatch, length, window
+):
+    calls = pretend_gpu(monkeypatch)
+    monkeypatch.setattr("pert_jax.model.cudnn.obstacle", lambda *_: "")
+    assert_same_output_and_gradients(
+        functools.partial(attend, is_fused=True), inputs(length), window
+    )
+    ((queries, keys),) = calls
+    assert queries % 8 == keys % 8 == 0 and keys <= min(length + 7, 4 * (window or length) + 8)
+
+
+def test_splash_has_large_blocks_at_every_length():
+    blocks = [splash.block_size(length, None) for length in (256, 640, 896, 1024, 1152, 8192)]
+    assert blocks == [256, 640, 896, 512, 384, 512]
 
 
 @pytest.mark.parametrize(("length", "window"), [(256, None), (300, 64)])
@@ -68,16 +93,22 @@ def test_blocks_drop_the_same_weights_as_the_whole_matrix(monkeypatch):
     assert np.abs(in_blocks - attend(*arrays)).max() > 0.1
 
 
-@pytest.mark.parametrize("window", [None, 64])
-def test_large_logits_keep_their_digits_in_a_long_bfloat16_input(window):
-    query, key, value, segments = inputs(600, width=64)
+@pytest.mark.parametrize("platform", ["gpu", "tpu"])
+@pytest.mark.parametrize(
+    ("length", "window"), [(64, None), (512, None), (513, None), (256, 64), (257, 64)]
+)
+def test_large_logits_keep_their_digits_in_bfloat16_at_every_length(
+    monkeypatch, platform, length, window
+):
+    monkeypatch.setattr(devices, "platform", lambda: platform)
+    query, key, value, segments = inputs(length, width=64)
     query, key, value = (jnp.asarray(x, jnp.bfloat16) for x in (query + 3, key + 3, value))
     exact = formula(*(x.astype("f4") for x in (query, key, value)), segments, window)
     rough = jax.jit(
-        attend, static_argnums=4, compiler_options={"xla_allow_excess_precision": False}
+        lambda *x: attend(*x, window), compiler_options={"xla_allow_excess_precision": False}
     )
-    error = rough(query, key, value, segments, window) - exact
-    assert np.linalg.norm(error) < 0.01 * np.linalg.norm(exact)  # With logits of about 72
+    error = rough(query, key, value, segments) - exact
+    assert np.linalg.norm(error) < 0.004 * np.linalg.norm(exact)  # With logits of about 72
 
 
 def gradient(length, window, sharding=None, dtype="f4"):
@@ -86,7 +117,7 @@ def gradient(length, window, sharding=None, dtype="f4"):
 
     @functools.partial(jax.grad, argnums=(0, 1, 2))
     def summed(query, key, value, segments):
-        return attend(query, key, value, segments, window).sum(dtype="f4")
+        return attend(query, key, value, segments, window, is_fused=True).sum(dtype="f4")
 
     return jax.jit(summed).trace(vectors, vectors, vectors, segments)
 

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -16,6 +17,7 @@ from toy_runs import flags, metrics, run, weights
 import pert_jax
 from pert_jax.errors import InputError
 from pert_jax.formats.opening import open_model
+from pert_jax.objectives.distill import _divergences
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +42,13 @@ def student(toy, teacher, tmp_path_factory):
     folder = tmp_path_factory.mktemp("student") / "run"
     run(*command(toy, teacher, folder))
     return folder
+
+
+def test_only_a_few_heads_relations_are_held_at_once():
+    vectors, segments = [jax.ShapeDtypeStruct((2, 512, 384), "f4")] * 3, np.ones((2, 512), int)
+    gradient = jax.jit(jax.grad(lambda ours, theirs: _divergences(ours, theirs, segments).sum()))
+    held = gradient.lower(vectors, vectors).compile().memory_analysis().temp_size_in_bytes
+    assert held < 48 * 2 * 512**2 * 4  # The student's relations among its queries alone
 
 
 @pytest.mark.parametrize("family", ["bert", "modernbert"])

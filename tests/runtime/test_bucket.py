@@ -130,6 +130,18 @@ def test_a_lease_outlasts_lost_answers_and_an_outage_but_allows_no_write_during_
     assert list(bucket.contents()) == ["run/late"]
 
 
+def test_a_stalled_request_is_made_again_and_a_slow_one_is_waited_for(bucket, monkeypatch):
+    monkeypatch.setenv("PERT_JAX_BUCKET_SECONDS", "2")
+    file, stalls = storage.path("gs://bucket/file"), [3]
+    bucket.fails = lambda *_: bool(stalls) and not time.sleep(stalls.pop())
+    file.write_bytes(b"x" * 50)
+    for pauses in ([3], [0.05] * 50):  # The answer stops, or it outlasts the whole time limit.
+        bucket.logins.clear()
+        bucket.byte_seconds = lambda left=pauses: left.pop() if left else 0
+        tries = 2 if len(pauses) == 1 else 1
+        assert file.read_range(0, 50) == b"x" * 50 and len(bucket.logins) == tries
+
+
 def test_a_shard_that_ends_early_reads_as_short(bucket):
     bucket.put("shard", b"1234")
     shard = storage.path("gs://bucket/shard")

@@ -3,17 +3,11 @@
 import json
 import os
 
-import jax
-import numpy as np
 import pytest
-from toy_runs import FRESH, Process, flags, overrides, run
+from toy_runs import FRESH, Process, flags, run
 
 from pert_jax.errors import InputError
-from pert_jax.model.families import new_architecture
-from pert_jax.model.model import ModelDef
 from pert_jax.runtime import process
-from pert_jax.settings.loading import load
-from pert_jax.settings.pretraining import PretrainSettings
 from pert_jax.tools.plan import tpu_compiler
 from pert_jax.tools.plan.tpu_compiler import Estimate, count_cycles
 from pert_jax.training.hardware import Slice
@@ -71,15 +65,29 @@ def test_a_plan_covers_fsdp_accumulation_and_every_stage(plan):
     assert (found["estimated_cycles"] is None) == (found["method"] == "arithmetic")
 
 
-@pytest.mark.parametrize("name", ["tiny", "tiny:modern"])
-def test_the_flops_are_those_of_the_encoders_matmuls_by_the_compilers_count(by_arithmetic, name):
-    keys = flags(model__hidden=512, data__seq_len=64, train__batch_size=2, stages="")
-    planned = json.loads(by_arithmetic(name, "v5litepod-1", "--json", *keys))["flops_per_step"]
-    model = ModelDef(new_architecture(load(PretrainSettings, name, overrides(keys)).model, 16, 64))
-    gradient = jax.grad(lambda params, ids: (model.bind(params).encoder(ids) ** 2).sum())
-    lowered = jax.jit(gradient).lower(model.shapes, np.ones((2, 64), np.int32))
-    # The compiler also counts the norms and the activations.
-    assert 1 < lowered.compile().cost_analysis()["flops"] / planned < 1.05
+def test_the_flops_count_the_heads(by_arithmetic):
+    small, large = (
+        json.loads(by_arithmetic("tiny", "v5litepod-1", "--json", *flags(data__vocab_size=size)))
+        for size in (1024, 2048)
+    )
+    # A batch of 32 has 9 masked slots each, whose 128 values meet 1,024 more pieces three times.
+    assert large["flops_per_step"] - small["flops_per_step"] == 6 * 32 * 9 * 128 * 1024
+
+
+def test_a_gpu_has_only_the_memory_that_jax_takes():
+    def fits(gpu, microbatch):
+        keys = flags(
+            train__microbatch_size=microbatch,
+            train__batch_size=microbatch,
+            model__layers=4,
+            model__heads=192,
+        )
+        found = json.loads(run("plan", "--config=base", f"--gpu={gpu}-1", "--json", *keys))
+        return found["fits"], found["hbm_bytes"] / found["hbm_capacity_bytes"]
+
+    verdict, share = fits("h100", 160)
+    assert 0.75 < share < 1 and not verdict
+    assert fits("h200", 160)[0] and fits("t4", 4)[0]
 
 
 @pytest.mark.parametrize(

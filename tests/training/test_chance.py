@@ -3,15 +3,12 @@
 import math
 from collections import Counter
 
-import numpy as np
 import pytest
 from toy_runs import flags, metrics, run, steps_in
 
 import pert_jax
 from pert_jax.errors import LearntNothing
 from pert_jax.formats.opening import open_model
-from pert_jax.objectives.mlm import Mlm
-from pert_jax.settings.objectives import MlmSettings
 from pert_jax.training.chance import finding
 
 BASE = {"train": {"warmup": 0.005}}
@@ -77,9 +74,3 @@ def test_a_long_run_at_chance_saves_stops_and_is_marked(toy, tmp_path):
 
     run(*command, *flags(stop_at_chance=False, train__steps=510))
     assert steps_in(tmp_path / "run")[-1] == 510
-
-
-def test_a_tie_for_the_highest_logit_is_a_wrong_answer():
-    logits, is_target = np.array([[[0, 0, 0], [2, 2, 1], [3, 2, 2.0]]]), np.ones((1, 3), bool)
-    totals = Mlm(MlmSettings()).totals(logits, np.zeros((1, 3), int), is_target)
-    assert tuple(totals["accuracy"]) == (1, 3)

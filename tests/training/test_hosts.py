@@ -180,6 +180,8 @@ def test_storage_that_is_not_shared_stops_every_host(toy, tmp_path):
 
 
 # Blocks are tiny here, so that the toy corpus has as many as a large one.
+MPIRUN = ["mpirun", "-n", "2", "--oversubscribe", "--bind-to", "none"]
+MPIRUN += ["--mca", "oob_tcp_if_include", "lo", *["--allow-run-as-root"] * (os.geteuid() == 0)]
 COUNTING_READS = """
 import os, sys
 from pert_jax.__main__ import main
@@ -211,13 +213,11 @@ main()
 def test_mpirun_starts_one_run_whose_processes_each_read_half_of_the_rows(toy, tmp_path):
     (tmp_path / "text.txt").write_text(corpus_text(800), encoding="utf-8")
     (tmp_path / "counting.py").write_text(COUNTING_READS)
-    mpirun = ["mpirun", "-n", "2", "--oversubscribe", "--bind-to", "none"]
-    mpirun += ["--mca", "oob_tcp_if_include", "lo", *["--allow-run-as-root"] * (os.geteuid() == 0)]
     keys = {"data__source": tmp_path / "text.txt", "eval_rows": 8, "train__eval_every": 0}
     script = str(tmp_path / "counting.py")
     one = Process(tmp_path / "one.log", *toy.train(tmp_path / "one", **keys), python=[script])
     two = Process(
-        tmp_path / "two.log", *toy.train(tmp_path / "two", **keys), python=[script], launcher=mpirun
+        tmp_path / "two.log", *toy.train(tmp_path / "two", **keys), python=[script], launcher=MPIRUN
     )
     assert "on 2 hosts" in two.expect() and "hosts" not in one.expect()
     assert_same_run(tmp_path / "two", tmp_path / "one")
@@ -226,6 +226,16 @@ def test_mpirun_starts_one_run_whose_processes_each_read_half_of_the_rows(toy, t
     )
     assert (rows, other_rows) == ("4", "4")
     assert first and second and not set(first) & set(second)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI's mpirun is not installed")
+def test_sigusr1_to_mpirun_saves_and_stops(toy, tmp_path):
+    rare = {"train__steps": 10**6, "train__checkpoint_every": 10**6, "train__eval_every": 0}
+    job = Process(tmp_path / "log", *toy.train(tmp_path / "run", **rare), launcher=MPIRUN)
+    job.wait_until(lambda: metrics(tmp_path / "run"))
+    job.process.send_signal(signal.SIGUSR1)
+    assert "Saved step" in job.expect(75) and steps_in(tmp_path / "run")
 
 
 def test_hosts_never_confer_while_a_step_is_running(toy, tmp_path, monkeypatch):

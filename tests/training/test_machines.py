@@ -94,6 +94,29 @@ def test_a_scheduler_gives_each_process_one_gpu(monkeypatch):
     assert options(monkeypatch, SRUN | {"SLURM_STEP_NUM_TASKS": "1"}) is None
 
 
+def test_slurms_tasks_leave_no_granted_gpu_idle(monkeypatch):
+    def own(tasks, local_index, **others):
+        variables = {"SLURM_STEP_NUM_TASKS": str(tasks), "SLURM_LOCALID": str(local_index)}
+        variables |= {"CUDA_VISIBLE_DEVICES": "0,1,2,3"} | others
+        return options(monkeypatch, SRUN | variables)["local_device_ids"]
+
+    assert (own(2, 0), own(4, 1), own(8, 3)) == ([0, 1, 2, 3], [2, 3], [3])
+    assert own(4, 1, SLURM_GPUS_ON_NODE="8") == [0, 1, 2, 3]  # With --gpus-per-task=4
+    with pytest.raises(InputError, match="--ntasks-per-node=4"):
+        own(6, 0)
+    assert options(monkeypatch, SRUN | {"SLURM_PTY_PORT": "1234"}) is None
+
+
+def test_xla_is_given_no_folder_in_a_bucket(monkeypatch):
+    values = dict(jax.config.values)
+    config = SimpleNamespace(values=values, update=values.__setitem__)
+    monkeypatch.setattr(hosts, "jax", SimpleNamespace(config=config))
+    monkeypatch.setattr(hosts, "compilation_cache", SimpleNamespace(reset_cache=lambda: None))
+    for folder, is_off in (("/tmp/compiled", False), ("gs://bucket/run/compiled", True)):
+        hosts._set_compile_cache(folder)
+        assert (values["jax_persistent_cache_enable_xla_caches"] == "none") == is_off
+
+
 def test_open_mpi_5_on_several_machines_is_told_how_to_name_the_first(monkeypatch):
     with pytest.raises(InputError, match="-x JAX_COORDINATOR_ADDRESS=HOST:PORT"):
         options(monkeypatch, MPIRUN)

@@ -88,7 +88,7 @@ def test_a_frozen_encoder_halves_the_flops_and_has_no_optimiser_state(plain):
     frozen, params = trainer(freeze_embeddings=True, freeze_layers=2), random_params()
     batch = shard_batch(uneven_batch(), plain.mesh)
     ours, whole = (x.compile(batch).result().cost_analysis()["flops"] for x in (frozen, plain))
-    assert ours < whole / 2 and frozen.flops(16, 32) == pytest.approx(plain.flops(16, 32) / 3)
+    assert ours < whole / 2 and 1 / 3 < frozen.flops(batch) / plain.flops(batch) < 0.4
 
     _, state = take_steps(frozen, uneven_batch())
     moments = state.optimizer[1].mu
@@ -154,3 +154,12 @@ def test_the_position_rate_factor_scales_the_positions_updates_and_no_other():
 def test_device_kinds_are_matched_whole():
     kinds = ("TPU v5", "TPU v5 lite", "NVIDIA H100 80GB HBM3", "cpu")
     assert [peak_flops(kind) for kind in kinds] == [459e12, 197e12, 989e12, None]
+    kinds = ("RTX A1000", "A100-SXM4-80GB", "L40S", "L4", "H100 PCIe", "RTX T400")
+    assert [peak_flops(f"NVIDIA {x}") for x in kinds] == [
+        None,
+        312e12,
+        362e12,
+        121e12,
+        756e12,
+        None,
+    ]

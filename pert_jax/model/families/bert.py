@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.attention import attend
 from pert_jax.model.dropout import Dropout
-from pert_jax.model.encoder import Encoder
+from pert_jax.model.encoder import Encoder, Layer
 from pert_jax.model.family import Family, lower_layers_passing_on, neighbour_offset
 from pert_jax.model.layers import (
     ACTIVATIONS,
@@ -34,7 +34,7 @@ _HIGHEST_FREQUENCY = 0.9 * np.pi
 _ATTENTION_GAIN = 1.5
 
 
-class BertLayer(nnx.Module):
+class BertLayer(Layer):
     def __init__(self, config: Architecture, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         matrix = functools.partial(linear, dtype=dtype, rngs=rngs, role=Role.LAYER_MATRIX)
         self.config = config
@@ -61,7 +61,9 @@ class BertLayer(nnx.Module):
         # The keys' bias would add one number to all of a query's logits, which the softmax undoes.
         key_bhne = to_heads(self.key, x_bnd, self.config.heads, use_bias=False)
         value_bhne = to_heads(self.value, x_bnd, self.config.heads)
-        output_bhne = attend(query_bhne, key_bhne, value_bhne, segment_ids, None, dropout.fork(0))
+        output_bhne = attend(
+            query_bhne, key_bhne, value_bhne, segment_ids, None, dropout.fork(0), self.is_fused
+        )
         attended_bnd = from_heads(self.attention_out, output_bhne)
         x_bnd = self.attention_norm(x_bnd.astype(jnp.float32) + dropout.fork(1)(attended_bnd))
         mlp_bnd = self.mlp_out(ACTIVATIONS[self.config.activation](self.mlp_in(x_bnd)))

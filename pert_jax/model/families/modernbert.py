@@ -18,7 +18,7 @@ from pert_jax.errors import InputError
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.attention import attend
 from pert_jax.model.dropout import Dropout
-from pert_jax.model.encoder import Encoder
+from pert_jax.model.encoder import Encoder, Layer
 from pert_jax.model.family import Family, HeadLayout, lower_layers_passing_on, neighbour_offset
 from pert_jax.model.layers import (
     ACTIVATIONS,
@@ -73,7 +73,7 @@ def _rotate(x_bhne: jax.Array, angles_bnf: jax.Array) -> jax.Array:
     return jnp.concatenate(turned, axis=-1).astype(x_bhne.dtype)
 
 
-class ModernBertLayer(nnx.Module):
+class ModernBertLayer(Layer):
     """Its input and output are float32, because the residual stream grows to tens of thousands."""
 
     def __init__(
@@ -113,7 +113,9 @@ class ModernBertLayer(nnx.Module):
         key_bhne = _rotate(to_heads(self.key, normed_bnd, config.heads), angles_bnf)
         value_bhne = to_heads(self.value, normed_bnd, config.heads)
         # As in its own recipe, no attention weight is dropped.
-        output_bhne = attend(query_bhne, key_bhne, value_bhne, segment_ids, self.window)
+        output_bhne = attend(
+            query_bhne, key_bhne, value_bhne, segment_ids, self.window, is_fused=self.is_fused
+        )
         x_bnd += dropout.fork(1)(from_heads(self.attention_out, output_bhne))
 
         normed_bnd = self.mlp_norm(x_bnd)
@@ -150,7 +152,7 @@ class ModernBertEncoder(Encoder):
 
 class ModernBert(Family):
     name, title, class_prefix, encoder_prefix = "modernbert", "ModernBERT", "ModernBert", "model."
-    architecture, mlp_matrices = ModernBertArchitecture, 3
+    architecture, mlp_matrices, drops_attention = ModernBertArchitecture, 3, False
     config: ModernBertArchitecture
     config_keys: ClassVar[Mapping[str, tuple[str, Any]]] = {
         "vocab_size": ("vocab_size", 50368),

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import math
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +12,7 @@ from pert_jax import pretrain
 from pert_jax.data import store
 from pert_jax.data.phases import UNKNOWN_STEPS, Phase
 from pert_jax.errors import InputError
+from pert_jax.model.attention import obstacle_to_fusing
 from pert_jax.model.dropout import NO_DROPOUT
 from pert_jax.model.model import Batch, ModelDef
 from pert_jax.objectives.built_in import objective_of
@@ -26,8 +25,9 @@ from pert_jax.settings.common import TrainSettings
 from pert_jax.settings.pretraining import PROBE_SOURCE, PretrainSettings
 from pert_jax.tools.plan import tpu_compiler
 from pert_jax.tools.plan.tpu_compiler import Estimate, bytes_per_chip
+from pert_jax.training.flops import head_matmuls
 from pert_jax.training.hardware import Slice
-from pert_jax.training.mesh import abstract_mesh, padded_size, padding_note
+from pert_jax.training.mesh import abstract_mesh, in_use, padded_size, padding_note
 from pert_jax.training.step import Trainer
 
 Plan = dict[str, Any]
@@ -65,6 +65,7 @@ def plan(settings: PretrainSettings, tpu_type: str) -> Plan:
         "fits": fits,
         "hbm_bytes": estimates[largest].memory_bytes,
         "hbm_capacity_bytes": planner.slice.chip.memory_bytes,
+        "hbm_usable_bytes": planner.slice.chip.usable_bytes,
         "total_tokens": total("tokens_per_step"),
         "total_flops": total("flops_per_step"),
         "estimated_days": seconds and seconds / 86400,
@@ -111,7 +112,10 @@ class _Planner:
         if tpu_slice.chip.generation and tpu_compiler.is_installed():
             self.method, self.mesh = "compiler", tpu_compiler.mesh_of(tpu_slice)
         else:
-            self.method, self.mesh = "arithmetic", abstract_mesh(tpu_slice.chips)
+            self.method, self.mesh = (
+                "arithmetic",
+                abstract_mesh(tpu_slice.chips, tpu_slice.chip.device_kinds[0]),
+            )
         start = pretrain.starting_point(settings, self.objective)
         tokenizer = start.tokenizer
         for source, _ in settings.data.sources:
@@ -121,14 +125,16 @@ class _Planner:
         curriculum = pretrain.curriculum(settings, self.objective)
         self.schedule = curriculum.schedule(settings.train.steps or UNKNOWN_STEPS)
 
-    def trainer(self, train: TrainSettings) -> Trainer:
-        settings = dataclasses.replace(self.settings, train=train)
+    def trainer(self, train: TrainSettings, attention: str = "") -> Trainer:
+        chosen = dataclasses.replace(
+            self.settings.model, attention=attention or self.settings.model.attention
+        )
+        settings = dataclasses.replace(self.settings, train=train, model=chosen)
         steps = self.schedule[-1].last_step
         return pretrain.make_trainer(settings, self.objective, self.config, steps, self.mesh)
 
     def estimate(self, trainer: Trainer, phase: Phase) -> Estimate:
-        objective = batches.in_phase(self.settings, self.objective, phase)
-        batch = batches.abstract(objective, phase, self.mesh)
+        batch = self._batch(phase)
         if self.method == "arithmetic":
             return _by_arithmetic(trainer, batch, self.slice)
         chosen = ", ".join(f"{name} {getattr(trainer.settings, name)}" for name in _MEMORY_KEYS)
@@ -136,16 +142,22 @@ class _Planner:
         arguments = trainer.abstract_arguments(batch)
         return tpu_compiler.estimate(trainer.jitted_step, arguments, self.slice)
 
+    def _batch(self, phase: Phase) -> Batch:
+        objective = batches.in_phase(self.settings, self.objective, phase)
+        return batches.abstract(objective, phase, self.mesh)
+
     @functools.cached_property
     def _lowered(self) -> str:
         """The step as a compiler would get it. Its collectives are the same at any length."""
-        trainer = self.trainer(self.settings.train)
+        trainer = self.trainer(self.settings.train, "plain")  # cuDNN's kernel needs a real GPU.
         batch = batches.abstract(self.objective, self.schedule[0], self.mesh)
         traced = trainer.jitted_step.trace(*trainer.abstract_arguments(batch))
-        return traced.lower(lowering_platforms=("tpu",)).as_text("hlo")
+        platform = "tpu" if self.slice.chip.generation else "cuda"
+        return traced.lower(lowering_platforms=(platform,)).as_text("hlo")
 
     def describe(self, trainer: Trainer, phase: Phase, estimate: Estimate) -> Plan:
-        flops, chips = trainer.flops(phase.batch_size, phase.seq_len), self.slice.chips
+        used = phase.batch_size / padded_size(phase.batch_size, self.mesh)
+        flops, chips = used * trainer.flops(self._batch(phase)), self.slice.chips
         tokens = phase.batch_size * phase.seq_len
         sent = tpu_compiler.bytes_sent(estimate.program or self._lowered, chips)
         sending = sent / self.slice.bytes_per_second  # It is taken not to overlap with compute.
@@ -158,7 +170,7 @@ class _Planner:
             "accumulation_steps": trainer.accumulation_steps(phase.batch_size, phase.seq_len),
             "hbm_bytes": estimate.memory_bytes,
             "tokens_per_step": tokens,
-            "padding_share": 1 - phase.batch_size / padded_size(phase.batch_size, self.mesh),
+            "padding_share": 1 - used,
             "flops_per_step": flops,
             "estimated_cycles": estimate.cycles,
             "communication_bytes": sent,
@@ -181,8 +193,8 @@ class _Planner:
         return None
 
     def _candidates(self, trainer: Trainer, estimate: Estimate) -> Iterator[TrainSettings]:
-        """The cheapest come first. Accumulation costs little, FSDP traffic, and remat a third."""
-        train, room = self.settings.train, _USABLE * self.slice.chip.memory_bytes
+        """The cheapest come first. Accumulation costs little, FSDP traffic, and remat more."""
+        train, room = self.settings.train, _USABLE * self.slice.chip.usable_bytes
         weights = sum(4 * x.size for x in jax.tree.leaves(trainer.abstract_state.params))
         held = bytes_per_chip(trainer.abstract_arguments({})) + weights  # A gradient is held too.
         per_chip = min(train.microbatch_size, -(-train.batch_size // self.slice.chips))
@@ -199,9 +211,9 @@ class _Planner:
 def _by_arithmetic(trainer: Trainer, batch: Batch, hardware: Slice) -> Estimate:
     """The time is at the utilisation that the compiler estimated for base on this chip."""
     memory, chip = _memory_bytes(trainer, batch), hardware.chip
-    if memory > chip.memory_bytes:
+    if memory > chip.usable_bytes:
         return Estimate(memory)
-    flops = trainer.flops(*batch["input_ids"].shape)
+    flops = trainer.flops(batch)
     return Estimate(memory, flops / (hardware.chips * chip.peak_flops * chip.base_utilisation))
 
 
@@ -218,22 +230,24 @@ def _memory_bytes(trainer: Trainer, batch: Batch) -> int:
     weights = parameters * (item_bytes + 4 + 4 * trainer.settings.fsdp)
     accumulated = 4 * parameters if accumulation_steps > 1 else 0
 
-    layers = trainer.model.family.activations(length)
-    kept = max(layers) + config.layers * config.hidden if trainer.settings.remat else sum(layers)
+    with in_use(trainer.mesh):  # A short phase may have no fused kernel.
+        width = config.hidden // config.heads
+        is_fused = trainer.is_fused and not obstacle_to_fusing(
+            trainer.model.dtype, width, length, 0
+        )
+    kept = trainer.model.family.activations(length, is_fused, trainer.settings.remat)
     logits = 2 * 4 * _logits_per_sequence(trainer, batch)  # In float32, with their gradients
     activations = microbatch_size * (length * kept * item_bytes + logits)
     return bytes_per_chip(trainer.abstract_arguments(batch)) + weights + accumulated + activations
 
 
 def _logits_per_sequence(trainer: Trainer, batch: Batch) -> int:
-    """Counts the outputs of the loss's float32 matmuls, which are nearly all the heads'."""
+    """Counts the outputs of the heads' float32 matmuls. A loop holds only one trip's."""
     criterion, teacher = trainer.criterion, trainer.criterion.teacher_weights
-    config = trainer.model.family.lowest_layers(1)
-    model = ModelDef(config, criterion.heads, jnp.bfloat16)
+    model = ModelDef(trainer.model.family.lowest_layers(1), criterion.heads, jnp.bfloat16)
     one = {name: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype) for name, x in batch.items()}
-    loss = jax.jit(
+    trace = jax.make_jaxpr(
         lambda params, teacher, x: criterion.loss(model.bind(params, teacher), x, NO_DROPOUT)
     )
-    program = loss.lower(model.shapes, teacher, one).as_text()
-    shapes = re.findall(r"dot_general.* -> tensor<([\dx]+)xf32>", program)
-    return sum(math.prod(map(int, shape.split("x"))) for shape in shapes)
+    outputs = (each.output for each in head_matmuls(trace(model.shapes, teacher, one)))
+    return sum(each.size for each in outputs if each.dtype == jnp.float32)
