@@ -6,18 +6,18 @@ docs/python.md describes them. Other modules may change between releases.
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
 
 from pert_jax.data.layout import Layout, Noise
 from pert_jax.errors import InputError
 from pert_jax.evaluators import Evaluator
 from pert_jax.finetuning import predicting
 from pert_jax.finetuning.classify import Classify
-from pert_jax.finetuning.embed.task import Embed
 from pert_jax.finetuning.groups import GroupTask
 from pert_jax.finetuning.multilabel import Multilabel
 from pert_jax.finetuning.ner.task import Entities
@@ -25,6 +25,8 @@ from pert_jax.finetuning.qa.task import Answering
 from pert_jax.finetuning.regress import Regress
 from pert_jax.finetuning.results import require_learning
 from pert_jax.finetuning.run import finetune
+from pert_jax.finetuning.search.embed import Embed
+from pert_jax.finetuning.search.rerank import Rerank
 from pert_jax.finetuning.task import IGNORED, Feature, Task, examples_from_inputs, strings_in
 from pert_jax.finetuning.text_files import Text
 from pert_jax.finetuning.word_order.task import WordOrder
@@ -74,6 +76,7 @@ __all__ = [
     "Objective",
     "PointerHead",
     "Regress",
+    "Rerank",
     "Role",
     "Task",
     "Text",
@@ -86,6 +89,7 @@ __all__ = [
     "tf",
     "total",
 ]
+_SCORE_ACTIVATIONS = {"Identity": np.asarray, "Sigmoid": scipy.special.expit, "Tanh": np.tanh}
 
 
 def run_config(
@@ -177,19 +181,52 @@ class LoadedModel:
 
     def embed(self, texts: Iterable[str], role: str = "", width: int = 0) -> np.ndarray:
         """[texts, width] float32. A `role` of "query" or "document" adds the model's prefix."""
-        if not self._saved.is_embedder:
+        if not self._saved.has_pooling:
             Embed().check_start(self._saved)
             raise InputError(
                 f"{self._saved.name} is not an embedding model. Fine-tune it with --config=embed."
             )
         # One copy of the weights serves every role and width.
-        predictor = self._predictor(None).with_options({"role": role, "width": width})
+        predictor = self._embedder.with_options(
+            {"role": role} | ({"width": width} if width else {})
+        )
         examples = examples_from_inputs(predictor.task, texts)
-        vectors = np.zeros((len(examples), width or self._saved.spec.architecture.hidden), "f4")
+        vectors = np.zeros((len(examples), width or self._saved.spec.embedding_width), "f4")
         for number, prediction in enumerate(predictor.stream(examples)):
             vectors[number] = prediction["embedding"]
         predictor.say_truncated("data.truncation")
         return vectors
+
+    def rank(self, query: str, documents: Iterable[str]) -> list[dict[str, Any]]:
+        """The documents from best to worst, each with its `corpus_id`, `score` and `text`.
+
+        A reranker gives `CrossEncoder`'s scores, and an embedding model its similarities.
+        """
+        texts = [] if isinstance(documents, str) else list(documents)
+        if isinstance(documents, str) or not strings_in([query, *texts]):
+            raise InputError("Give rank a query and a list of documents, all strings.")
+        if self._saved.has_pooling:
+            vectors = self.embed([query], "query"), self.embed(texts, "document")
+            query_1d, documents_kd = map(cast(Embed, self._embedder.task).comparable, vectors)
+            logits = scores = documents_kd @ query_1d[0]
+        else:
+            reranker, activation = self._reranker, self._saved.history.get("activation", "Identity")
+            if activation not in _SCORE_ACTIVATIONS:
+                raise InputError(f"{self._saved.name} ends in {activation}. Use its `predict`.")
+            pairs = examples_from_inputs(reranker.task, [(query, text) for text in texts])
+            logits = np.array([each["score"] for each in reranker.stream(pairs)])
+            scores = _SCORE_ACTIVATIONS[activation](logits)
+            reranker.say_truncated("data.truncation")
+        order = np.argsort(-logits, kind="stable").tolist()
+        return [{"corpus_id": n, "score": float(scores[n]), "text": texts[n]} for n in order]
+
+    @functools.cached_property
+    def _reranker(self) -> predicting.Predictor:
+        return predicting.reranker_of(self._saved)
+
+    @functools.cached_property
+    def _embedder(self) -> predicting.Predictor:
+        return predicting.Predictor(self._saved.as_embedder(), plugins=self._plugins)
 
     @functools.cached_property
     def _encoder(self) -> Runner:

@@ -2,6 +2,7 @@
 
   pert-jax evaluate runs/base new-text.txt --step=5000
   pert-jax evaluate runs/ner test.conll
+  pert-jax evaluate runs/search scifact/ --reranker=runs/rerank
   pert-jax evaluate my-tagger/onnx/model_quantized.onnx test.conll
 
 The model's own settings apply, and --config.KEY=VALUE overrides one. A pretrained model is scored
@@ -28,6 +29,7 @@ def main(argv: Sequence[str]) -> None:
     )
     parser.add_argument("file", metavar="FILE", help="a corpus, or a task file with labels")
     parser.add_argument("--step", type=int, help="of a run (default: latest or best)")
+    parser.add_argument("--reranker", metavar="MODEL", help="orders what an embedding model finds")
     parser.add_argument("--dtype", choices=DTYPES, default="float32", help="what it computes in")
     parser.add_argument("--config", help="brings the code of an objective or a task of your own")
     arguments, overrides = parser.parse_with_overrides(argv)
@@ -38,7 +40,10 @@ def main(argv: Sequence[str]) -> None:
     from pert_jax.tools.scoring import scores_on
 
     model = open_to_run(arguments.model, arguments.step, arguments.dtype)
-    scores = scores_on(model, arguments.file, overrides, plugins_in(arguments.config))
+    reranker = (
+        open_to_run(arguments.reranker, None, arguments.dtype) if arguments.reranker else None
+    )
+    scores = scores_on(model, arguments.file, overrides, plugins_in(arguments.config), reranker)
     print(json.dumps(scores, ensure_ascii=False))
 
 

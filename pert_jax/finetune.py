@@ -17,7 +17,7 @@ from pert_jax.settings.resuming import settings_for
 def main(argv: Sequence[str]) -> None:
     allocator.tune_for_cpu()
     parser = command.Parser("finetune", __doc__, reference.help_text(FinetuneSettings))
-    parser.add_config("classify, regress, multilabel, ner, qa, word_order, embed")
+    parser.add_config("classify, regress, multilabel, ner, qa, word_order, embed, rerank")
     parser.add_argument("--workdir", help="the run folder (default: runs/<config name>)")
     arguments, overrides = parser.parse_with_overrides(argv)
     folder = storage.path(arguments.workdir or loading.default_workdir(arguments.config))

@@ -180,4 +180,6 @@ def _spec(spec: Json, run_settings: Json) -> Json:
         "trained_positions": spec["seq_len"] if is_from_scratch else 0,
     }
     filled = {name: spec.get(name) or value for name, value in usual.items()}
+    if (options := spec.get("options", {})).get("pooling"):  # Format 3 compares only by cosine.
+        filled["options"] = {"similarity": "cosine", "width": 0} | options
     return spec | filled | {"architecture": {"family": "bert"} | spec["architecture"]}

@@ -44,6 +44,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--config", help="brings the code of a task of your own")
     parser.add_argument("--out", help="a new .jsonl file, or .npy for embeddings (default: stdout)")
     options = {name: (key, value) for name, key, value in declared_keys(TaskOptions())}
+    del options["negatives"], options["candidates"]  # They belong to training and to scoring.
     for name, (key, value) in options.items():
         parser.add_argument(f"--{name}", type=_PARSERS[type(value)], help=key.help.replace("`", ""))
     arguments = parser.parse_args(argv)

@@ -146,7 +146,7 @@ def make_run(
     """Returns a run at step 0, and the description of its model. Nothing is computed yet."""
     tokenizer, sequences = corpus.tokenizer(), corpus.full_length
     config = start.architecture(tokenizer)
-    spec = _spec(settings, objective, config, start.trained_positions)
+    spec = start.with_pooling(_spec(settings, objective, config, start.trained_positions))
     objective = objective.with_token_entropy(token_entropy(sequences))
     trainer = make_trainer(settings, objective, config, phases[-1].last_step, mesh)
     first_weights = trainer.model, spec, tokenizer, settings.seed, sequences

@@ -9,7 +9,7 @@ import torch
 import transformers
 from toy_runs import corpus_text, write_vocabulary
 
-FAMILIES = ("bert", "roberta", "xlm-roberta", "distilbert", "modernbert")
+FAMILIES = ("bert", "roberta", "xlm-roberta", "distilbert", "modernbert", "mpnet", "electra")
 TEXTS = [
     "The old cat sees my house.",
     ("A dog  follows\nyour river.", "我喜欢吃苹果。"),
@@ -20,6 +20,8 @@ _OPTIONS = {
     "bert": {"intermediate_size": 48},
     "roberta": {"intermediate_size": 48, "max_position_embeddings": 514, "type_vocab_size": 1},
     "distilbert": {"hidden_dim": 48},
+    "mpnet": {"intermediate_size": 48, "max_position_embeddings": 514},
+    "electra": {"intermediate_size": 48, "embedding_size": 24},
     "modernbert": {"intermediate_size": 48, "local_attention": 8, "classifier_pooling": "mean"},
 }
 _OPTIONS["xlm-roberta"] = _OPTIONS["roberta"]
@@ -65,8 +67,12 @@ def publish_tokenizer(folder, family):
         pieces = [(trained.id_to_piece(n), trained.get_score(n)) for n in range(3, 80)]
         tokenizer = transformers.XLMRobertaTokenizer([(x, 0.0) for x in _ROBERTAS] + pieces)
     else:
-        kind = transformers.BertTokenizer if family == "bert" else transformers.DistilBertTokenizer
+        prefix = {"distilbert": "DistilBert", "mpnet": "MPNet"}.get(family, "Bert")
+        kind = getattr(transformers, f"{prefix}Tokenizer")
         entries = write_vocabulary(folder / "vocab.txt").read_text(encoding="utf-8").split()
+        if family == "mpnet":
+            entries = [*_ROBERTAS, *entries]
+            (folder / "vocab.txt").write_text("\n".join(entries) + "\n", encoding="utf-8")
         tokenizer = kind({entry: number for number, entry in enumerate(entries)})
     tokenizer.save_pretrained(folder)
     return tokenizer
@@ -92,10 +98,13 @@ def publish(folder, family, head="ForMaskedLM", **options):
 
 def add_pooling(folder):
     """Makes an encoder a sentence-transformers model."""
-    modules = [{"path": "", "type": "Transformer"}, {"path": "pool", "type": "Pooling"}]
+    modules = [
+        {"name": kind, "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for kind, path in (("Transformer", ""), ("Pooling", "pool"))
+    ]
     (folder / "modules.json").write_text(json.dumps(modules))
     (folder / "pool").mkdir()
-    (folder / "pool/config.json").write_text('{"pooling_mode": "mean"}')
+    (folder / "pool/config.json").write_text('{"pooling_mode": "mean", "embedding_dimension": 32}')
     return folder
 
 

@@ -4,8 +4,7 @@ import jax
 import numpy as np
 
 from pert_jax.finetuning import batches
-from pert_jax.finetuning.embed.task import Embed
-from pert_jax.finetuning.groups import GroupSampler
+from pert_jax.finetuning.search.embed import Embed, InBatchSampler
 from pert_jax.finetuning.task import Feature
 from pert_jax.formats.model import ModelSpec
 from pert_jax.model.architecture import Architecture
@@ -108,7 +107,9 @@ def pair_features(ids):
 def check_cached_gradient():
     """It needs four devices."""
     rng = np.random.default_rng(0)
-    features = pair_features([rng.integers(5, 600, rng.integers(9, 17)) for _ in range(16)])
+    features = pair_features(
+        [rng.integers(5, 600, rng.integers(9, 17)) for _ in range(12)] + [np.arange(9)] * 4
+    )
     task = Embed().bind(None, 16, (), TaskOptions(pooling="mean"))
     task, found = task.with_facts(group_shape=(8, 2)), []
     for devices, size in ((1, 16), (4, 1)):
@@ -117,7 +118,7 @@ def check_cached_gradient():
             learning_rate=1e-4, microbatch_size=size, clip_norm=0, fsdp=devices > 1
         )
         trainer = Trainer(SIZE, task, settings, mesh, steps=1, dropout=0.1, seed=0)
-        groups = GroupSampler(features, False)
+        groups = InBatchSampler([2] * 8, features)
         batch = next(batches.training_batches(lambda _: features, groups, 8, 0, mesh, 16, 1, 0))
         assert trainer.accumulation_steps(*batch["input_ids"].shape) == mesh.size == devices
         batch = shard_batch(batch | {"stop": np.zeros(16, bool)}, mesh)

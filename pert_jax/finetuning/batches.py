@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from pert_jax.finetuning.features import lengths_of
 from pert_jax.finetuning.task import Feature, Features, Sampler
 from pert_jax.runtime.console import Progress
-from pert_jax.training.mesh import host_rows, is_cpu, shard_batch
+from pert_jax.training.mesh import host_rows, is_cpu, padded_size, shard_batch
 
 Row = list[Feature]  # The features of one packed sequence
 _NARROWEST = 32
@@ -54,7 +54,10 @@ def training_batches(
                 shape = _larger_shape(shape, batch_size * size, max(longest, int(lengths.max())))
                 rows = pack(lengths[step], shape[1])
             chosen = [[features[n] for n in step[x].tolist()] for x in rows]
-            yield _collate(chosen, *shape, mesh, slots=rows if sampler.numbers_features else ())
+            slots, own = sampler.slots(step), host_rows(shape[0], mesh)
+            shared = sampler.shared_arrays(step, batch_size, padded_size(shape[0], mesh))
+            batch = _collate(chosen, *shape, mesh, [slots[x] for x in rows] if len(slots) else ())
+            yield batch | {name: each[own] for name, each in shared.items()}
         skip = 0
 
 
@@ -138,7 +141,7 @@ def pack(lengths: np.ndarray, width: int) -> list[list[int]]:
 
 
 def _collate(
-    rows: list[Row], height: int, width: int, mesh: Mesh, slots: Sequence[list[int]] = ()
+    rows: list[Row], height: int, width: int, mesh: Mesh, slots: Sequence[np.ndarray] = ()
 ) -> dict[str, np.ndarray]:
     """`slots` are the features' places in their step. Each is kept at a first token, from 1."""
     own = host_rows(height, mesh)

@@ -6,6 +6,7 @@ Shapes: b sequences, n tokens, e examples, t texts of one, d width.
 import abc
 import collections
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -23,7 +24,7 @@ from pert_jax.model.model import Batch, Heads, Model
 from pert_jax.runtime.spool import chunked
 from pert_jax.training.criterion import Totals
 
-_MOST_RETRIED = 4  # At most this many batches of examples wait for a batch without their text.
+_MOST_PASSED = 4  # At most this many batches of examples wait for a batch without their text.
 
 
 class GroupTask(Task):
@@ -41,7 +42,7 @@ class GroupTask(Task):
         """`vectors` is [e, t, d], `targets` is [e, t, ...], and `is_example` is [e]."""
 
     def may_share_batch(self, examples: Examples) -> bool:
-        """Returns whether a batch may hold one text twice. With in-batch negatives, it may not."""
+        """Returns whether a text may be in a batch twice, which spoils in-batch negatives."""
         return False
 
     def heads(self, size: Architecture, dtype: DTypeLike, rngs: nnx.Rngs) -> Heads:
@@ -78,35 +79,49 @@ class GroupTask(Task):
         return self.whole_batch_loss(self.microbatch_embeddings(model, batch, dropout))
 
 
-class GroupSampler(Sampler):
-    """Deals whole examples into steps."""
+class RaggedSampler(Sampler):
+    """Deals whole examples into steps. `sizes` counts each one's features."""
 
-    numbers_features = True
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self.count, self.size, self._sizes = len(sizes), max(sizes), np.array(sizes)
+        self.starts = np.cumsum(sizes) - sizes  # Each example's first feature
+
+    def steps(self, order: np.ndarray, batch_size: int) -> list[np.ndarray]:
+        places_t = np.arange(self.size)
+        return [
+            (self.starts[examples, None] + places_t)[places_t < self._sizes[examples, None]]
+            for examples in super().steps(order, batch_size)
+        ]
+
+    def slots(self, step: np.ndarray) -> np.ndarray:
+        places = step - self.starts[np.searchsorted(self.starts, step, side="right") - 1]
+        return (np.cumsum(places == 0) - 1) * self.size + places
+
+
+class GroupSampler(RaggedSampler):
+    """Keeps examples that share a text in different batches, while others can take their place."""
 
     def __init__(self, features: Features, may_repeat: bool) -> None:
         texts = ((each.example, hash(each.input_ids.tobytes())) for each in features)
         owners, hashes = zip(*texts, strict=True)
         sizes = [len(list(run)) for _, run in itertools.groupby(owners)]
-        self.count, self.size = len(sizes), sizes[0]
-        if len(set(sizes)) > 1 or len(set(owners)) < self.count:
+        if len(set(sizes)) > 1 or len(set(owners)) < len(sizes):
             raise InputError("Give every example the same number of features, one after another.")
+        super().__init__(sizes)
         self._texts = [set() if may_repeat else set(each) for each in chunked(hashes, self.size)]
 
     def steps(self, order: np.ndarray, batch_size: int) -> list[np.ndarray]:
-        """An example whose text is already in the batch waits for a later one of this epoch."""
-        waiting, steps = collections.deque(order.tolist()), []
-        for _ in range(-(-self.count // batch_size)):
-            chosen: list[int] = []
-            taken, passed = set[int](), []
-            while waiting and len(chosen) < batch_size:
-                example = waiting.popleft()
-                if taken.isdisjoint(self._texts[example]):
+        waiting, arranged = collections.deque(order.tolist()), list[int]()
+        while waiting:
+            chosen, passed, taken = list[int](), list[int](), set[int]()
+            while waiting and len(chosen) < batch_size and len(passed) < _MOST_PASSED * batch_size:
+                if taken.isdisjoint(self._texts[example := waiting.popleft()]):
                     chosen.append(example)
                     taken |= self._texts[example]
                 else:
                     passed.append(example)
-            waiting.extendleft(reversed(passed[: _MOST_RETRIED * batch_size]))
-            # If the others were all dropped, an example is used again, so that no step is empty.
-            starts = self.size * np.array(chosen or order[:1])
-            steps.append((starts[:, None] + np.arange(self.size)).ravel())
-        return steps
+            # A batch is filled up with repeats, because no example may be left out.
+            room = batch_size - len(chosen)
+            arranged += chosen + passed[:room]
+            waiting.extendleft(reversed(passed[room:]))
+        return super().steps(np.array(arranged), batch_size)

@@ -12,6 +12,7 @@ import numpy as np
 from pert_jax.errors import InputError
 from pert_jax.finetuning import batches
 from pert_jax.finetuning.features import check_unknowns, spread_over
+from pert_jax.finetuning.splits import sample
 from pert_jax.finetuning.task import (
     Examples,
     Features,
@@ -58,6 +59,7 @@ class Predictor:
         spec = model.spec
         self._options = checked_options(spec.options, options or {})
         task = _task_of_model(model, plugins)
+        task = task.with_facts(sentence_model=spec.sentence_model)
         self.task = task.bind(model.tokenizer, spec.seq_len, spec.labels, self._options)
         # The ONNX file of a model with a standard head has that head in it.
         has_logits = model.graph and spec.transformers_class in LOGITS
@@ -71,8 +73,11 @@ class Predictor:
         other.task = task.bind(task.tokenizer, task.seq_len, task.labels, other._options)
         return other
 
-    def read(self, source: str, split: Split = "predict") -> Examples:
+    def read(self, source: str, split: Split = "predict", most: int = 0) -> Examples:
+        """To be scored, a file gives a fixed sample of `most` rows, if that is set."""
         examples = read_examples(self.task, source, self._options, split)
+        if split != "predict":
+            examples = self.task.with_context(sample(examples, most), self._options, False)
         step = spread_over(len(examples)).step
         texts = list(map(self.task.text_of, itertools.islice(examples, 0, None, step)))
         tokenizer, flag = self.task.tokenizer, "--" if split == "predict" else "--config.data."
@@ -97,6 +102,17 @@ class Predictor:
         features = self.task.features(examples)
         logits = outputs(self.runner, features, self.task.reads_first_token)
         return list(self.task.decode(examples, features, logits))
+
+
+def reranker_of(model: SavedModel, options: Mapping[str, Any] | None = None) -> Predictor:
+    """Any model that gives a pair one score can order documents, whichever task it had."""
+    TASKS[EMBEDDING_TASK].check_start(model)
+    if not model.is_cross_encoder:
+        raise InputError(f"{model.name} is not a reranker. Fine-tune it with --config=rerank.")
+    spec = dataclasses.replace(
+        model.spec, task="rerank", options=model.spec.options if model.spec.task == "rerank" else {}
+    )
+    return Predictor(dataclasses.replace(model, spec=spec, history={}), options)
 
 
 def checked_options(stored: Mapping[str, Any], given: Mapping[str, Any]) -> TaskOptions:

@@ -10,6 +10,7 @@ from pert_jax.data.sampling import train_tokenizer
 from pert_jax.errors import InputError
 from pert_jax.evaluators import Evaluator, as_hooks
 from pert_jax.finetuning import defaults
+from pert_jax.finetuning.mining import with_mined_negatives
 from pert_jax.finetuning.predicting import Predictor, json_line, with_inputs
 from pert_jax.finetuning.results import (
     Results,
@@ -77,7 +78,7 @@ def finetune(
         for rate, seeds in runs.items():
             for seed, run in seeds.items():
                 run.check_settings(_variant(settings, rate, seed), task.name)
-        job = Finetuning(settings, next(iter(begun), None), splits)
+        job = Finetuning(settings, next(iter(begun), None), splits, folder)
         by_rate: dict[float, Results] = {}
 
         def error_at(rate: float) -> float:
@@ -138,6 +139,7 @@ class Finetuning:
         settings: FinetuneSettings,
         begun: RunFolder | None = None,
         splits: Splits | None = None,
+        folder: storage.Path | None = None,
     ) -> None:
         data, task = settings.data, task_of(settings.task)
         kind, self._plugin = task.transformers_class, settings.task
@@ -151,10 +153,15 @@ class Finetuning:
         if not settings.init_from:
             say("No init_from is set, so the model starts from scratch.")
         self.tokenizer = start.tokenizer or train_tokenizer(map(task.text_of, splits.train), data)
-        before = start.spec if start.was_trained_for(task.name, kind) else None
+        before = start.spec_for(task.name, kind)
         size = start.architecture(self.tokenizer)
         usual = max(min(start.usual_length(task.name), task.longest_window), SHORTEST_SEQUENCE)
         files = dataclasses.replace(data, seq_len=data.seq_len or usual)
+        if count := task.negatives_to_mine(files):
+            rows = with_mined_negatives(
+                splits.train, count, files, start.model, folder, bool(begun)
+            )
+            splits = dataclasses.replace(splits, train=rows)
         resumed = begun.spec if begun else None
         self.data = Featurised(
             task, splits, files, self.tokenizer, size, before, start.trained_positions, resumed

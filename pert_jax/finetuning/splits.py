@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from pert_jax.errors import InputError
-from pert_jax.finetuning.embed.files import is_beir, judgements_file
+from pert_jax.finetuning.search.collection import Collection, is_collection
 from pert_jax.finetuning.tag_files import TAGS, WORDS
 from pert_jax.finetuning.task import Example, Examples, Task, read_examples
 from pert_jax.finetuning.task_files import DevSource, TaskFile, TestSource
@@ -25,7 +25,7 @@ Identity = tuple[str, ...]
 # These are enough of every task's columns to find a table's header.
 _USUAL_COLUMNS = (
     *(*TEXTS, *itertools.chain(*PAIRS, *QUERY_PAIRS), *NUMBER.usual_columns, *WORDS, *TAGS),
-    *("anchor", "positive", "answers", "问题", "答案", "wrong", "corrected", "source"),
+    *("anchor", "positive", "pos", "answers", "问题", "答案", "wrong", "corrected", "source"),
 )
 
 
@@ -78,6 +78,8 @@ class Splits:
         task.describe_splits({"train": train, "dev": dev} | ({"test": test} if test else {}))
         if files.class_weights and not any(map(task.labels_of, train)):
             raise InputError(f"{task.name} has no classes to weigh. Leave data.class_weights out.")
+        train = task.with_context(train, files, True)
+        dev, test = (each and list(task.with_context(each, files, False)) for each in (dev, test))
         places = ([rows.get(id(x), n) for n, x in enumerate(each, 1)] for each in (dev, test))
         return cls(train, dev, test, next(places), next(places), apart.notes)
 
@@ -113,9 +115,8 @@ def find_dev_split(name: str, options: TaskOptions) -> Literal["present", "missi
         if name.startswith(tfds.PREFIX):
             tfds.with_split(name, "validation")
             return "undivided" if "@" in name else "present"
-        if is_beir(name):
-            judgements_file(storage.path(name), "validation")
-            return "present"
+        if is_collection(name):
+            return "present" if Collection(name).has_split("validation") else "missing"
         if name == lines.STDIN or not storage.path(name).exists():
             return "undivided"  # stdin can be read only once, and a glob has no splits.
         taken, skipped = formats.data_files(name, options.format, "validation")

@@ -65,7 +65,6 @@ class Sampler:
     """Deals a shuffled epoch into steps. It counts in items, and each has `size` features."""
 
     size = 1
-    numbers_features = False  # Whether a batch has `slots`, which number its features from 1
 
     def __init__(self, count: int) -> None:
         self.count = count
@@ -74,16 +73,25 @@ class Sampler:
         """Returns the indices of each step's features. The last step has the rest."""
         return np.split(order, range(batch_size, self.count, batch_size))
 
+    def slots(self, step: np.ndarray) -> np.ndarray:
+        """For a loss of the whole batch: each feature's place in [items, size], flattened."""
+        return step[:0]
+
+    def shared_arrays(self, step: np.ndarray, batch_size: int, rows: int) -> dict[str, np.ndarray]:
+        """Returns [rows, ...] arrays that describe the whole step."""
+        return {}
+
 
 @dataclasses.dataclass(frozen=True)
 class RunFacts:
-    """What a fine-tuning run tells its task. In `predict` and `evaluate`, it has the defaults."""
+    """What a fine-tuning run tells its task. `predict` and `evaluate` set only the last."""
 
     is_run: bool = False  # A run holds all its predictions at once, so each must be small.
     key_prefix: str = ""  # Where its keys are in a probe's or a study's config, for advice
     target_scale: tuple[float, ...] = ()  # From `find_scale`
     class_weights: np.ndarray | None = None  # [outputs], from `find_class_weights`
     group_shape: tuple[int, int] = (0, 0)  # The examples of a batch, and the features of each
+    sentence_model: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # As in ModelSpec
 
 
 class Reader(abc.ABC):
@@ -133,6 +141,10 @@ class Reader(abc.ABC):
         labels = list(map(self.labels_of, examples)) if stratify else ()
         return holdout.split(examples, list(map(self.text_of, examples)), labels)
 
+    def with_context(self, examples: Examples, options: TaskOptions, is_training: bool) -> Examples:
+        """Adds what a split needs beside its rows, such as the documents to search."""
+        return examples
+
 
 class Head(Criterion):
     """From examples to features, logits, a loss and predictions. By default it tags each token."""
@@ -155,6 +167,10 @@ class Head(Criterion):
     def inherited_options(self, options: TaskOptions, start: Mapping[str, Any]) -> TaskOptions:
         """Fills in what is unset. `start` are the options of a model that had this task."""
         return options
+
+    def negatives_to_mine(self, options: TaskOptions) -> int:
+        """Returns how many wrong documents the starting model must find for each training row."""
+        return 0
 
     @abc.abstractmethod
     def features(self, examples: Examples) -> Features:

@@ -3,11 +3,12 @@
 from typing import Any
 
 from pert_jax.finetuning.classify import Classify
-from pert_jax.finetuning.embed.task import Embed
 from pert_jax.finetuning.multilabel import Multilabel
 from pert_jax.finetuning.ner.task import Entities
 from pert_jax.finetuning.qa.task import Answering
 from pert_jax.finetuning.regress import Regress
+from pert_jax.finetuning.search.embed import Embed
+from pert_jax.finetuning.search.rerank import Rerank
 from pert_jax.finetuning.task import Task
 from pert_jax.finetuning.word_order.task import WordOrder
 from pert_jax.training.criterion import check_choice
@@ -15,7 +16,16 @@ from pert_jax.training.criterion import check_choice
 # A published model names no task: it gets the first one here that has its class and problem type.
 TASKS: dict[str, Task] = {
     task.name: task
-    for task in (Classify(), Entities(), Answering(), WordOrder(), Regress(), Multilabel(), Embed())
+    for task in (
+        Classify(),
+        Entities(),
+        Answering(),
+        WordOrder(),
+        Regress(),
+        Multilabel(),
+        Embed(),
+        Rerank(),
+    )
 }
 
 

@@ -58,6 +58,7 @@ class Featurised:
     ) -> None:
         options = task.inherited_options(files.options, before.options if before else {})
         labels = tuple(task.find_labels(splits.train, before.labels if before else ()))
+        sentence_model = before.sentence_model if before else {}
         self.spec = ModelSpec(
             config,
             task.name,
@@ -67,9 +68,13 @@ class Featurised:
             task.transformers_class,
             task.problem_type,
             target_scale=resumed.target_scale if resumed else task.find_scale(splits.train),
+            sentence_model=sentence_model,
         )
         self.task = task.bind(tokenizer, files.seq_len, labels, options).with_facts(
-            is_run=True, key_prefix=prefix, target_scale=self.spec.target_scale
+            is_run=True,
+            key_prefix=prefix,
+            target_scale=self.spec.target_scale,
+            sentence_model=sentence_model,
         )
         self.train, self.eval = splits.train, splits.eval
         self._eval_file = files.eval or f"The dev part of {files.train}"

@@ -12,7 +12,7 @@ from pert_jax.errors import InputError
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.encoder import Graph
 from pert_jax.model.families import stored_architecture
-from pert_jax.model.family import ENCODER, SPANS
+from pert_jax.model.family import ENCODER, SEQUENCES, SPANS
 from pert_jax.model.heads import LinearHead
 from pert_jax.model.model import Heads, MakeHeads, ModelDef, Params, no_heads, shapes_of
 from pert_jax.runtime import storage
@@ -21,7 +21,7 @@ from pert_jax.settings.common import DTYPES
 from pert_jax.tokenization.tokenizer import Tokenizer
 
 MANIFEST_KEY = "pert_jax"  # Our part of transformers' config.json has this key.
-EMBEDDING_TASK = "embed"
+EMBEDDING_TASK, DENSE_HEAD = "embed", "dense_modules"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +38,10 @@ class ModelSpec:
     trained_positions: int = 0  # Its longest input, in this run or an earlier one. 0 if unknown
     # A regression's checkpoints give (score - mean) / deviation. This is (mean, deviation).
     target_scale: tuple[float, ...] = ()
+    # What a sentence-transformers model has beyond `options`, under that library's own keys:
+    # other `prompts`, a `default_prompt_name`, a `truncate_dim`, and `dense` modules' configs.
+    # A pretraining, whose `seq_len` is its own, also keeps the `max_seq_length` here.
+    sentence_model: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "ModelSpec":
@@ -62,6 +66,17 @@ class ModelSpec:
     def head_outputs(self) -> int:
         """The outputs of a classifier, a tagger or a span head."""
         return 2 if self.transformers_class == SPANS else len(self.labels)
+
+    @property
+    def full_width(self) -> int:
+        """An embedding's, before any cut."""
+        dense = self.sentence_model.get("dense")
+        return dense[-1]["out_features"] if dense else self.architecture.hidden
+
+    @property
+    def embedding_width(self) -> int:
+        cut = self.options.get("width") or self.sentence_model.get("truncate_dim")
+        return min(cut or self.full_width, self.full_width)
 
     def linear_head(self, size: Architecture, dtype: DTypeLike, rngs: nnx.Rngs) -> Heads:
         return {"head": LinearHead(size, self.head_outputs, rngs)}
@@ -114,6 +129,30 @@ class SavedModel:
     def is_embedder(self) -> bool:
         """A user's own task may have the same name, and then it has no pooling."""
         return self.spec.task == EMBEDDING_TASK and bool(self.spec.options.get("pooling"))
+
+    @property
+    def has_pooling(self) -> bool:
+        """It is also true of an embedder that has since been adapted."""
+        return self.is_embedder or (self.is_pretraining and bool(self.spec.options.get("pooling")))
+
+    @property
+    def is_cross_encoder(self) -> bool:
+        return self.spec.transformers_class == SEQUENCES and len(self.spec.labels) == 1
+
+    def as_embedder(self) -> "SavedModel":
+        """Leaves its heads out. It keeps its pooling and prompts, if it has any."""
+        if self.is_embedder:
+            return self
+        kept = (
+            self.spec
+            if self.has_pooling
+            else ModelSpec(self.spec.architecture, "", self.spec.seq_len)
+        )
+        others = dict(kept.sentence_model)
+        length = others.pop("max_seq_length", kept.seq_len)
+        spec = dataclasses.replace(kept, task=EMBEDDING_TASK, transformers_class=ENCODER)
+        spec = dataclasses.replace(spec, seq_len=length, sentence_model=others)
+        return dataclasses.replace(self, spec=spec, history={})
 
     def save_tokenizer(self, folder: storage.Path) -> None:
         """It will truncate at the length that the model was trained or published with."""

@@ -69,9 +69,10 @@ def model_card(model: SavedModel, files: Collection[str], checks: Sequence[str])
 def _metadata(model: SavedModel) -> str:
     """Returns the YAML by which the hub lists a model. Its values are written as JSON."""
     history, kind = model.history, model.spec.transformers_class
+    pipeline = "text-ranking" if model.spec.task == "rerank" else _PIPELINES[kind]
     fields = {
         "library_name": "sentence-transformers" if model.is_embedder else "transformers",
-        "pipeline_tag": "sentence-similarity" if model.is_embedder else _PIPELINES[kind],
+        "pipeline_tag": "sentence-similarity" if model.is_embedder else pipeline,
         "language": history.get("languages"),
         "base_model": history.get("base_model"),
         "tags": [family_of(model.spec.architecture).name, "pert-jax"],
@@ -103,7 +104,13 @@ def _usage(model: SavedModel) -> Iterator[str]:
     kind = model.spec.transformers_class
     yield _LOADING.format(auto_class="AutoModel" + "".join(kind.partition("For")[1:]))
     if model.is_embedder:
-        yield "It embeds texts: `sentence_transformers.SentenceTransformer(FOLDER)`."
+        yield (
+            f"It embeds a text as {model.spec.embedding_width} numbers, which are compared by "
+            f"{model.spec.options['similarity']}: "
+            "`sentence_transformers.SentenceTransformer(FOLDER)`."
+        )
+    if model.spec.task == "rerank":
+        yield "It orders a query's documents: `sentence_transformers.CrossEncoder(FOLDER)`."
     # The other tasks read a long text in windows, and cut nothing.
     cuts = kind == SEQUENCES or model.is_embedder
     if cuts and model.spec.options.get("truncation") == "middle":

@@ -1,6 +1,7 @@
-"""The model folder that transformers and sentence-transformers read and write."""
+"""The model folder that transformers reads and writes."""
 
 import dataclasses
+import functools
 import io
 from typing import Any
 
@@ -11,8 +12,9 @@ import safetensors.numpy
 
 from pert_jax import legacy
 from pert_jax.errors import InputError
+from pert_jax.formats import sentence_transformers_format as sentence_transformers
 from pert_jax.formats import transformers_names as names
-from pert_jax.formats.model import EMBEDDING_TASK, MANIFEST_KEY, ModelSpec, SavedModel
+from pert_jax.formats.model import MANIFEST_KEY, ModelSpec, SavedModel
 from pert_jax.formats.transformers_names import POINTER_FILE, WEIGHTS_FILE, Tensors
 from pert_jax.model.families import family_of
 from pert_jax.model.family import ENCODER, MASKED_LM, SEQUENCES
@@ -24,9 +26,6 @@ from pert_jax.tokenization.tokenizer_files import load_tokenizer, published_leng
 
 _HEAD_FILES = (POINTER_FILE, names.OWN_HEADS_FILE)
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16}
-_MODULES, _ENCODER_CONFIG = "modules.json", "sentence_bert_config.json"
-_PROMPTS = "config_sentence_transformers.json"
-_POOLING_KEYS = {"cls": "pooling_mode_cls_token", "mean": "pooling_mode_mean_tokens"}
 
 
 def write(model: SavedModel, folder: storage.Path) -> None:
@@ -34,13 +33,15 @@ def write(model: SavedModel, folder: storage.Path) -> None:
     for name, tensors in files.items():
         storage.write_bytes(folder / name, safetensors.numpy.save(tensors, {"format": "pt"}))
     model.save_tokenizer(folder)
-    if model.is_embedder:
-        _write_pooling(model, folder)
+    if model.has_pooling:
+        sentence_transformers.write(model.as_embedder(), folder)
     manifest = model.manifest("hf") | {"head_files": sorted(files.keys() - {WEIGHTS_FILE})}
     tokenizer = model.tokenizer
     ids = {"pad": tokenizer.pad_id} | dict.fromkeys(("bos", "cls"), tokenizer.cls_id)
     ids |= dict.fromkeys(("eos", "sep"), tokenizer.sep_id)
     config = {f"{role}_token_id": each for role, each in ids.items()} | names.to_config(model.spec)
+    if model.is_cross_encoder:
+        config |= sentence_transformers.activation_config(model)
     storage.write_json(folder / CONFIG_FILE, config | {MANIFEST_KEY: manifest})
 
 
@@ -55,11 +56,17 @@ def read(files: ModelFiles, config: dict[str, Any], with_mlm_head: bool) -> Save
         history = {"source": files.name} | ({"commit": files.commit} if files.commit else {})
         if head := names.unsupported_head(config, spec):
             history["unsupported_head"] = head
+        if spec.problem_type == "regression":
+            history |= sentence_transformers.cross_encoder_notes(config, files)
         if length := published_length(files):
             spec = dataclasses.replace(spec, seq_len=min(spec.seq_len, length))
     # Where classifiers start from a part of the masked-token head, fine-tuning needs it too.
     is_wanted = with_mlm_head or family_of(spec.architecture).head_layout.shares_transform
-    is_bare = not spec.task and spec.transformers_class == ENCODER and not files.find(_MODULES)
+    is_bare = (
+        not spec.task
+        and spec.transformers_class == ENCODER
+        and not files.find(sentence_transformers.MODULES_FILE)
+    )
     if is_wanted and is_bare and names.has_vocabulary_head(tensors[WEIGHTS_FILE], spec):
         spec = dataclasses.replace(spec, transformers_class=MASKED_LM)
 
@@ -83,7 +90,8 @@ def read(files: ModelFiles, config: dict[str, Any], with_mlm_head: bool) -> Save
         )
     model = SavedModel(files.name, spec, tokenizer, imported.params, history)
     may_pool = spec.transformers_class == ENCODER and (model.is_embedder or not spec.task)
-    return _with_pooling(model, files) if may_pool else model
+    read_module = functools.partial(_read_weights, files)
+    return sentence_transformers.with_pooling(model, files, read_module) if may_pool else model
 
 
 def _current_manifest(files: ModelFiles, config: dict[str, Any], spec: ModelSpec) -> dict[str, Any]:
@@ -102,17 +110,17 @@ def _current_manifest(files: ModelFiles, config: dict[str, Any], spec: ModelSpec
     return manifest | {"head_files": found} if is_same_head and len(found) == len(listed) else {}
 
 
-def _read_weights(files: ModelFiles) -> Tensors:
+def _read_weights(files: ModelFiles, folder: str = "") -> Tensors:
     for name, read_file in ((WEIGHTS_FILE, _read_safetensors), ("pytorch_model.bin", _read_torch)):
-        parts = [name]
-        if not files.find(name):
-            index = files.find(f"{name}.index.json")
+        parts = [folder + name]
+        if not files.find(parts[0]):
+            index = files.find(f"{parts[0]}.index.json")
             parts = sorted(set(storage.read_json(index)["weight_map"].values())) if index else []
         found = [file for part in parts if (file := files.find(part))]
         if found:
             return {key: tensor for file in found for key, tensor in read_file(file).items()}
     raise InputError(
-        f"{files.name} has no {WEIGHTS_FILE} or pytorch_model.bin. Name a model that has "
+        f"{files.name} has no {folder}{WEIGHTS_FILE} or pytorch_model.bin. Name a model that has "
         "PyTorch weights."
     )
 
@@ -148,63 +156,3 @@ def _read_torch(file: storage.Path) -> Tensors:
             f"{file} is damaged, or holds more than tensors ({type(error).__name__}); no code in "
             "it was run. Copy it again, or use the model's safetensors."
         ) from None
-
-
-def _write_pooling(model: SavedModel, folder: storage.Path) -> None:
-    """It uses sentence-transformers' older keys, which text-embeddings-inference and vLLM read."""
-    options = model.spec.options
-    paths = {"Transformer": "", "Pooling": "1_Pooling"}
-    paths |= {"Normalize": "2_Normalize"} if options["normalize"] else {}
-    modules = [
-        {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
-        for n, (kind, path) in enumerate(paths.items())
-    ]
-    pooling = {"word_embedding_dimension": model.spec.architecture.hidden}
-    pooling |= {key: mode == options["pooling"] for mode, key in _POOLING_KEYS.items()}
-    pooling |= {"pooling_mode_max_tokens": False, "pooling_mode_mean_sqrt_len_tokens": False}
-    prompts = {role: options[f"{role}_prefix"] for role in ("query", "document")}
-    general = {"prompts": prompts, "default_prompt_name": None, "similarity_fn_name": "cosine"}
-    encoder = {"max_seq_length": model.spec.seq_len, "do_lower_case": False}
-    storage.write_json(folder / _MODULES, modules)
-    storage.write_json(folder / _ENCODER_CONFIG, encoder)
-    storage.write_json(folder / _PROMPTS, general)
-    storage.write_json(folder / "1_Pooling/config.json", pooling)
-
-
-def _with_pooling(model: SavedModel, files: ModelFiles) -> SavedModel:
-    """Makes it an embedder, if the files say so. One that we cannot run stays a plain encoder."""
-
-    def stored(name: str) -> Any:
-        file = files.find(name)
-        return storage.read_json(file) if file else {}
-
-    paths = {each["type"].rpartition(".")[2]: each["path"] for each in stored(_MODULES)}
-    if not paths:
-        return model
-    pooling = stored(f"{paths['Pooling']}/config.json") if "Pooling" in paths else {}
-    flagged = [key for key, is_set in pooling.items() if key.startswith("pooling_mode_") and is_set]
-    named = {key: mode for mode, key in _POOLING_KEYS.items()}
-    modes = pooling.get("pooling_mode") or [named.get(key, key) for key in flagged]
-    mode = modes if isinstance(modes, str) else "+".join(modes)
-    encoder, general = stored(_ENCODER_CONFIG), stored(_PROMPTS)
-    prompts = general.get("prompts") or {}
-    others = sorted(paths.keys() - {"Transformer", "Pooling", "Normalize"})
-    problems = {
-        f"the module {', '.join(others)}": others,
-        f"the pooling {mode!r}": mode not in _POOLING_KEYS,
-        "include_prompt=False": pooling.get("include_prompt") is False,
-        "a default prompt": prompts.get(general.get("default_prompt_name")),
-        "do_lower_case=True": encoder.get("do_lower_case") and not model.tokenizer.lowercases,
-    }
-    if problem := next((name for name, is_met in problems.items() if is_met), ""):
-        return dataclasses.replace(model, history=model.history | {"unsupported_module": problem})
-    options = model.spec.options | {
-        "pooling": mode,
-        "normalize": "Normalize" in paths,
-        "query_prefix": prompts.get("query", ""),
-        "document_prefix": prompts.get("document") or prompts.get("passage", ""),
-    }
-    length = encoder.get("max_seq_length") or model.spec.seq_len
-    length = min(length, model.spec.architecture.max_positions)
-    spec = dataclasses.replace(model.spec, task=EMBEDDING_TASK, seq_len=length, options=options)
-    return dataclasses.replace(model, spec=spec)

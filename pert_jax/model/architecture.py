@@ -24,6 +24,10 @@ class Architecture:
     def __str__(self) -> str:
         return f"{self.layers} x {self.hidden}, {self.heads} heads, {self.vocab_size:,} pieces"
 
+    @property
+    def embedding_width(self) -> int:
+        return self.hidden
+
     def check_length(self, seq_len: int) -> None:
         if seq_len > self.max_positions:
             raise InputError(

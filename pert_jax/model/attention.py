@@ -29,14 +29,20 @@ def attend(
     window: int | None = None,
     dropout: Dropout = NO_DROPOUT,
     is_fused: bool = False,
+    bias_hnm: jax.Array | None = None,
 ) -> jax.Array:
     """softmax(Q K' / sqrt(e)) V within each segment, as [b, h, n, e].
 
     With a `window`, a query sees only the keys that are at most that far away.
     With `is_fused`, the accelerator's own kernel is used wherever it can serve.
+    A `bias_hnm` is added to the logits. It is as large as they are, so attention is then dense.
     """
     length, head_width = query_bhne.shape[2:]
     inputs = query_bhne * head_width**-0.5, key_bhme, value_bhme, segment_ids, window
+    if bias_hnm is not None:
+        return _dense(
+            *inputs, functools.partial(_softmax_attention, dropout=dropout, bias_nm=bias_hnm)
+        )
     if is_fused and not obstacle_to_fusing(query_bhne.dtype, head_width, length, dropout.rate):
         return splash.attend(*inputs) if devices.platform() == "tpu" else _by_cudnn(*inputs)
     plain = functools.partial(_softmax_attention, dropout=dropout)
@@ -170,13 +176,14 @@ def _softmax_attention(
     value_me: jax.Array,
     is_visible_nm: jax.Array,
     dropout: Dropout,
+    bias_nm: jax.Array | None = None,
 ) -> jax.Array:
     """softmax(Q K') V, over any leading axes.
 
     The softmax is normalised only after the matmul with V, where the tensor is smaller.
     """
     dtype, head_width = query_ne.dtype, query_ne.shape[-1]
-    weights_nm = _unnormalised_weights(query_ne, key_me, is_visible_nm)
+    weights_nm = _unnormalised_weights(query_ne, key_me, is_visible_nm, bias_nm)
     if devices.platform() == "tpu" and dtype != jnp.float32 and not dropout.rate:
         # Append a column of ones to V, so that the same matmul yields the softmax denominator.
         # Padding V's kernel would be cheaper, but with FSDP it can crash the TPU compiler.
@@ -193,11 +200,11 @@ _logits = functools.partial(jnp.einsum, "...ne,...me->...nm")
 
 @jax.custom_jvp
 def _unnormalised_weights(
-    query_ne: jax.Array, key_me: jax.Array, is_visible_nm: jax.Array
+    query_ne: jax.Array, key_me: jax.Array, is_visible_nm: jax.Array, bias_nm: jax.Array | None
 ) -> jax.Array:
     """The logits are float32, because bfloat16 would round one of 70 by up to a quarter."""
     logits_nm = _logits(query_ne, key_me, preferred_element_type=jnp.float32)
-    logits_nm += jnp.where(is_visible_nm, 0, MASKED)
+    logits_nm += jnp.where(is_visible_nm, 0 if bias_nm is None else bias_nm, MASKED)
     return jnp.exp(logits_nm - logits_nm.max(-1, keepdims=True)).astype(query_ne.dtype)
 
 
@@ -209,8 +216,11 @@ def _weights_jvp(
 
     The largest logit counts as a constant, because normalising cancels it.
     """
-    (query_ne, key_me, _), weights_nm = inputs, _unnormalised_weights(*inputs)
-    return weights_nm, weights_nm * (_logits(tangents[0], key_me) + _logits(query_ne, tangents[1]))
+    (query_ne, key_me, *_), weights_nm = inputs, _unnormalised_weights(*inputs)
+    change_nm = _logits(tangents[0], key_me) + _logits(query_ne, tangents[1])
+    if tangents[3] is not None:
+        change_nm += tangents[3].astype(change_nm.dtype)
+    return weights_nm, weights_nm * change_nm
 
 
 def _chunked(x: jax.Array, axis: int, size: int, fill: int = 0) -> jax.Array:

@@ -86,14 +86,19 @@ class Encoder(nnx.Module):
         ids, segments, types, positions = inputs
         states = [dropout.fork(0)(self.embed(ids, types, positions))]
         run = _remat_layer if self.remat else _layer
+        bias = self.attention_bias(ids.shape[1])
         for i in range(self.config.layers):
             layer = self.layers[str(i)]
-            states.append(run(layer, states[-1], segments, positions, dropout.fork(i + 1)))
+            states.append(run(layer, states[-1], segments, positions, dropout.fork(i + 1), *bias))
         return states
 
     def embed(self, ids_bn: jax.Array, types_bn: jax.Array, positions_bn: jax.Array) -> jax.Array:
         """Returns the first layer's [b, n, d] input."""
         raise NotImplementedError
+
+    def attention_bias(self, length: int) -> tuple[jax.Array, ...]:
+        """Returns the [heads, n, n] array that every layer adds to its logits, if there is one."""
+        return ()
 
     def finish(self, x_bnd: jax.Array) -> jax.Array:
         """Turns the last layer's output into the hidden states."""

@@ -51,6 +51,7 @@ class Family(abc.ABC):
     architecture: ClassVar[type[Architecture]] = Architecture
     mlp_matrices: ClassVar[int] = 2
     drops_attention: ClassVar[bool] = True  # Whether dropout reaches the attention weights
+    has_attention_bias: ClassVar[bool] = False
 
     class_prefix: ClassVar[str]  # Such as "Bert" in BertModel
     encoder_prefix: ClassVar[str]  # A class with a head puts it before the encoder's tensors.

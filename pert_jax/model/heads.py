@@ -33,11 +33,13 @@ class Head(nnx.Module):
 class TransformHead(Head):
     """A head that can start with its family's dense layer, activation and norm."""
 
-    def add_transform(self, config: Architecture, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+    def add_transform(
+        self, config: Architecture, dtype: DTypeLike, rngs: nnx.Rngs, width: int
+    ) -> None:
         layout = family_of(config).head_layout
         self.activation = layout.activation
-        self.dense = linear(config.hidden, config.hidden, dtype, rngs, use_bias=layout.dense_bias)
-        self.norm = layer_norm(config, dtype, rngs, layout.norm_bias)
+        self.dense = linear(config.hidden, width, dtype, rngs, use_bias=layout.dense_bias)
+        self.norm = layer_norm(config, dtype, rngs, layout.norm_bias, width=width)
 
     def transform(self, hidden_bnd: jax.Array) -> jax.Array:
         return self.norm(ACTIVATIONS[self.activation](self.dense(hidden_bnd)))
@@ -49,10 +51,10 @@ class VocabularyHead(TransformHead):
     title, suits_any_objective = "masked-token head", True
 
     def __init__(self, size: Architecture, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.add_transform(size, dtype, rngs)
+        self.add_transform(size, dtype, rngs, size.embedding_width)
         self.is_tied, self.has_bias = size.ties_embeddings, family_of(size).head_layout.decoder_bias
         if not self.is_tied:
-            self.decoder = linear(size.hidden, size.vocab_size, None, rngs, use_bias=False)
+            self.decoder = linear(size.embedding_width, size.vocab_size, None, rngs, use_bias=False)
         if self.has_bias:
             self.bias = declare(nnx.Param(jnp.zeros(size.vocab_size)), 0.0)
 
@@ -78,7 +80,7 @@ class LinearHead(TransformHead):
     def __init__(self, size: Architecture, outputs: int, rngs: nnx.Rngs) -> None:
         self.has_transform = family_of(size).head_layout.shares_transform
         if self.has_transform:
-            self.add_transform(size, jnp.float32, rngs)
+            self.add_transform(size, jnp.float32, rngs, size.hidden)
         self.classifier = linear(size.hidden, outputs, jnp.float32, rngs)
 
     def __call__(self, hidden_bnd: jax.Array, dropout: Dropout = NO_DROPOUT) -> jax.Array:

@@ -73,11 +73,16 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 def layer_norm(
-    config: Architecture, dtype: DTypeLike, rngs: nnx.Rngs, use_bias: bool = True, gain: float = 1.0
+    config: Architecture,
+    dtype: DTypeLike,
+    rngs: nnx.Rngs,
+    use_bias: bool = True,
+    gain: float = 1.0,
+    width: int = 0,
 ) -> nnx.LayerNorm:
     # The one-pass variance loses a few digits, which bfloat16 inputs never had.
     norm = nnx.LayerNorm(
-        config.hidden,
+        width or config.hidden,
         epsilon=config.layer_norm_eps,
         use_bias=use_bias,
         use_fast_variance=dtype == jnp.bfloat16,

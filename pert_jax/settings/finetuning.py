@@ -31,6 +31,11 @@ class TaskOptions(Encoded):
         f"The column of the label or answer: {_COLUMN}. `multilabel` also takes "
         "a list of columns of 1 and 0, as in `food,noise,price`",
     )
+    negative_column: str = key(
+        "",
+        "The columns of a query's wrong documents, as in `bad,worse`. If empty, those that are "
+        "named like `negative`, `neg` or `negative_2`",
+    )
     header: bool | None = key(
         None, "Whether a table's first row names its columns. If unset, it is detected"
     )
@@ -80,10 +85,28 @@ class TaskOptions(Encoded):
     normalize: bool | None = key(
         None, "Whether embeddings have length 1. If unset, as the model's do, or else they do"
     )
+    similarity: str = key(
+        "",
+        "How two embeddings are compared. If empty, as the model's are, or else by `cosine`",
+        one_of=("", "cosine", "dot"),
+    )
+    negatives: int | None = key(
+        None,
+        "The hard negatives that are found for each training row that has none. If unset, `embed` "
+        "finds none and `rerank` 3",
+        kind=int,
+        high=29,
+    )
+    candidates: int = key(
+        0,
+        "The documents that a reranker orders for each query. 0 means 20 of BM25's, or in "
+        "`evaluate --reranker` 100 of the retriever's",
+        high=1000,
+    )
     query_prefix: str = key("", "Goes before each query. If empty, the model's own")
     document_prefix: str = key("", "Goes before each document. If empty, the model's own")
     matryoshka: str = key("", "Also trains an embedding's first so many numbers, as in `128,64`")
-    width: int = key(0, "Keeps an embedding's first so many numbers. 0 means all")
+    width: int = key(0, "Keeps an embedding's first so many numbers. 0 means the model's own width")
     role: str = key(
         "", "The prefix that `predict` puts before a text", one_of=("", "query", "document")
     )
@@ -170,8 +193,8 @@ class FinetuneSettings(Continued, Seeded):
     kind = FINETUNING
     task: Any = key(
         "classify",
-        "`classify`, `regress`, `multilabel`, `ner`, `qa`, `word_order`, `embed`, or in a config "
-        "file a `Task` of your own",
+        "`classify`, `regress`, `multilabel`, `ner`, `qa`, `word_order`, `embed`, `rerank`, or in "
+        "a config file a `Task` of your own",
         takes_plugin=True,
     )
     repeats: int = key(

@@ -31,8 +31,8 @@ _PACKAGE = pathlib.Path(__file__).parents[1]
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 # A user's own file may lie beside these in a checkout.
 _SHIPPED_NAMES = (
-    *("tiny", "mini", "base", "large", "adapt", "distill", "study"),
-    *("classify", "regress", "multilabel", "ner", "qa", "word_order", "embed"),
+    *("tiny", "mini", "base", "large", "laptop", "adapt", "distill", "study"),
+    *("classify", "regress", "multilabel", "ner", "qa", "word_order", "embed", "rerank"),
 )
 
 

@@ -20,8 +20,8 @@ _SHIPPED = (
         [size + variant for size in sizes for variant in ("", ":fast", ":modern")]
         for sizes in (("tiny", "mini"), ("base", "large"))
     ),
-    ("adapt", "adapt:mlm", "distill"),
-    ("classify", "regress", "multilabel", "ner", "qa", "word_order", "embed"),
+    ("laptop", "adapt", "adapt:mlm", "distill"),
+    ("classify", "regress", "multilabel", "ner", "qa", "word_order", "embed", "rerank"),
     ("study", "study:adapt"),
 )
 

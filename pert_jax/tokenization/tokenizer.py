@@ -262,6 +262,9 @@ class Tokenizer:
         normalizer = self.pipeline.normalizer
         if self.is_wordpiece and isinstance(normalizer, tokenizers.normalizers.BertNormalizer):
             config["tokenizer_class"] = "BertTokenizer"
+            if self.frame.separators == 2:  # Each class puts its own frame around a pair.
+                config["tokenizer_class"] = "MPNetTokenizer"
+                config |= {"bos_token": self.names["cls"], "eos_token": self.names["sep"]}
             config["do_lower_case"] = normalizer.lowercase
             config["strip_accents"] = normalizer.strip_accents
             config["tokenize_chinese_chars"] = normalizer.handle_chinese_chars

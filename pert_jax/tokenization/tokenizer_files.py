@@ -22,7 +22,9 @@ from pert_jax.tokenization.tokenizer import (
 
 _CONFIG_FILE, _ADDED_FILE = "tokenizer_config.json", "added_tokens.json"
 _BYTE_LEVEL_CLASS = re.compile(r"RobertaTokenizer(Fast)?")
-_WORDPIECE_CLASS = re.compile(r"(Bert|DistilBert|Electra|MobileBert|ConvBert)Tokenizer(Fast)?")
+_WORDPIECE_CLASS = re.compile(
+    r"(Bert|DistilBert|Electra|MobileBert|ConvBert|MPNet)Tokenizer(Fast)?"
+)
 
 
 def load_tokenizer(name: storage.PathLike, lowercase: bool | None = None) -> Tokenizer:

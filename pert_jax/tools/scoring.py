@@ -8,8 +8,11 @@ from typing import Any
 from pert_jax.data import pipeline
 from pert_jax.data.corpus import open_held_out, token_entropy
 from pert_jax.errors import InputError
-from pert_jax.finetuning.embed.files import is_beir
-from pert_jax.finetuning.predicting import Predictor
+from pert_jax.finetuning.predicting import Predictor, reranker_of
+from pert_jax.finetuning.search.collection import Collection, is_collection
+from pert_jax.finetuning.search.ranking import DEPTH, retrieval_scores
+from pert_jax.finetuning.search.rerank import candidate_lists, reranked
+from pert_jax.finetuning.task import Examples, Predictions
 from pert_jax.finetuning.task_files import TestSource
 from pert_jax.formats.model import SavedModel
 from pert_jax.formats.privacy import WITHHELD
@@ -36,13 +39,23 @@ _AS_PUBLISHED = {"objective": "mlm", "mlm": {"selection": "token"}, "train": {"s
 
 
 def scores_on(
-    model: SavedModel, source: str, overrides: Overrides, plugins: Sequence[Any]
+    model: SavedModel,
+    source: str,
+    overrides: Overrides,
+    plugins: Sequence[Any],
+    reranker: SavedModel | None = None,
 ) -> dict[str, float]:
+    if model.has_pooling and (reranker or is_collection(source)) and model.is_pretraining:
+        model = model.as_embedder()
+    if reranker and not model.is_embedder:
+        raise InputError(
+            f"--reranker orders what an embedding model finds, and {model.name} is none."
+        )
     if (kind := model.spec.transformers_class) == MASKED_LM or model.is_pretraining:
         return _objective_scores(model, source, _pretraining_settings(model, overrides, plugins))
     if kind == ENCODER and not model.spec.task and not model.history.keys() & _UNSUPPORTED:
         raise InputError(f"{model.name} has no head, so it has no scores. Train or fine-tune it.")
-    return _task_scores(model, source, overrides, plugins)
+    return _task_scores(model, source, overrides, plugins, reranker)
 
 
 def _pretraining_settings(
@@ -99,17 +112,47 @@ def _objective_scores(
 
 
 def _task_scores(
-    model: SavedModel, source: str, overrides: Overrides, plugins: Sequence[Any]
+    model: SavedModel,
+    source: str,
+    overrides: Overrides,
+    plugins: Sequence[Any],
+    reranker: SavedModel | None,
 ) -> dict[str, float]:
     given = {name: parsed(FinetuneSettings(), name, x) for name, x in overrides.items()}
+    most = given.pop("data.max_eval_examples", 0)
     known = [f"data.{field.name}" for field in dataclasses.fields(TaskOptions)]
     if other := given.keys() - set(known):
         raise InputError(f"{min(other)} cannot change a trained model. Use: {', '.join(known)}.")
-    predictor = Predictor(model, {k.removeprefix("data."): v for k, v in given.items()}, plugins)
-    examples = predictor.read(TestSource(source) if is_beir(source) else source, "eval")
+    options = {name.removeprefix("data."): value for name, value in given.items()}
+    if is_collection(source) and model.is_cross_encoder:
+        predictor = reranker_of(model, options)
+    else:
+        predictor = Predictor(model, options, plugins)
+    second = reranker and reranker_of(reranker)
+    is_test = is_collection(source) and Collection(source).has_split("test")
+    examples = predictor.read(TestSource(source) if is_test else source, "eval", most)
     predictor.task.matched_label_names(examples)  # Refuses foreign labels before the work.
+    if second and examples[0].score is not None:
+        raise InputError(
+            f"{source} holds scored pairs, so nothing is searched. Leave --reranker out."
+        )
     predictions = Spool(predictor.stream(examples))
     predictor.say_truncated("--config.data.truncation")
+    if second:
+        depth = options.get("candidates") or DEPTH
+        return _reranked_scores(predictor.task, examples, predictions, second, depth)
     if scores := predictor.score(examples, predictions):
         return scores
     raise InputError(f"{source} has no labels to score. Give it to `predict` instead.")
+
+
+def _reranked_scores(
+    retriever: Any, examples: Examples, vectors: Predictions, reranker: Predictor, depth: int
+) -> dict[str, float]:
+    """The reranker orders each query's first `depth` documents, and the rest keep their places."""
+    queries, ranked = retriever.ranked(examples, vectors, max(depth, DEPTH))
+    lists = candidate_lists(examples, queries, [ids[:depth] for ids in ranked])
+    say(f"Reranking {depth} documents for each of {len(queries):,} queries.")
+    firsts = reranked(lists, list(reranker.stream(lists)))
+    after = retrieval_scores(queries, [x + y[depth:] for x, y in zip(firsts, ranked, strict=True)])
+    return retrieval_scores(queries, ranked) | {f"reranked/{k}": x for k, x in after.items()}

@@ -43,6 +43,8 @@ def use_fused(
     with meshes.in_use(mesh):
         obstacle = attention.obstacle_to_fusing(dtype, width, length, rate)
         platform = devices.platform()
+    if model.family.has_attention_bias:
+        obstacle = f"{model.family.title} adds a bias to its logits"
     # A CPU takes any config, so that a trial run on a laptop needs no other command.
     if platform == "cpu" or asked == "plain":
         return False

@@ -27,6 +27,7 @@ from pert_jax.training.schedule import Schedule
 
 HostBatch = dict[str, np.ndarray]  # This host's rows of a batch
 _MICROBATCH_TOKENS = 4096  # On a CPU more is no faster, and base would outgrow a laptop.
+_WHOLE_BATCH_BYTES = 4 << 30
 
 
 class TrainState(NamedTuple):
@@ -232,6 +233,11 @@ class Trainer:
         return min(size or usual, usual) if meshes.is_cpu(self.mesh) else size or usual
 
     def accumulation_steps(self, batch_size: int, length: int) -> int:
+        if self.criterion.needs_whole_batch and not self.settings.microbatch_size:
+            # In microbatches such a loss takes two forward passes, so one is worth more memory.
+            values = self.model.family.activations(length, False, self.settings.remat)
+            if 4 * values * length * batch_size / self.mesh.size <= _WHOLE_BATCH_BYTES:
+                return 1
         return -(-batch_size // (self.mesh.size * self.microbatch_size(length)))
 
     def flops(self, batch: Batch) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pert_jax.data import store
 from pert_jax.data.sequences import Sequences
 from pert_jax.errors import InputError
-from pert_jax.formats.model import ModelSpec, SavedModel, rescaled
+from pert_jax.formats.model import EMBEDDING_TASK, ModelSpec, SavedModel, rescaled
 from pert_jax.formats.opening import open_model
 from pert_jax.formats.run_folder import RunFolder
 from pert_jax.model.architecture import Architecture
@@ -134,9 +134,29 @@ class StartingPoint:
         """Returns the longest input that the model was trained on, or its publisher's limit."""
         model = self.model
         # An embedder's limit applies to its vectors, and not to its encoder.
-        if model and (task == model.spec.task if model.is_embedder else model.is_imported):
+        if model and model.has_pooling and task == EMBEDDING_TASK:
+            return model.as_embedder().spec.seq_len
+        if model and model.is_imported and not model.is_embedder:
             return model.spec.seq_len
         return min(self.trained_positions or self._seq_len, self.architecture(0).max_positions)
+
+    def spec_for(self, task: str, transformers_class: str) -> ModelSpec | None:
+        """Returns the starting model's, if it had this task. An adapted embedder still has it."""
+        if task == EMBEDDING_TASK and self.model and self.model.has_pooling:
+            return self.model.as_embedder().spec
+        return self.spec if self.was_trained_for(task, transformers_class) else None
+
+    def with_pooling(self, spec: ModelSpec) -> ModelSpec:
+        """A pretraining keeps an embedder's pooling and prompts, for when it is trained again."""
+        if not (self.spec and self.spec.options.get("pooling")):
+            return spec
+        others = {"max_seq_length": self.spec.seq_len} | self.spec.sentence_model
+        options = dict(self.spec.options)
+        if others.pop("dense", None):
+            say("The Dense modules are left out, because they will not fit the changed encoder.")
+            others.pop("truncate_dim", None)
+            options["width"] = 0
+        return dataclasses.replace(spec, options=options, sentence_model=others)
 
     def was_trained_for(self, task: str, transformers_class: str) -> bool:
         """A published model names no task, so its class decides."""

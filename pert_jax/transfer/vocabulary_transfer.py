@@ -56,7 +56,7 @@ def transferred(
     )
     is_known_v, contexts = counts_v > 0, (np.zeros(tokenizer.size), np.zeros((tokenizer.size, 1)))
     if corpus and not is_known_v.all():
-        contexts = _context_vectors(corpus, tokenizer.size, config.hidden) or contexts
+        contexts = _context_vectors(corpus, tokenizer.size, config.embedding_width) or contexts
     weights: dict[Any, np.ndarray] = traverse_util.flatten_dict(model.params)
     for path, axis in _VOCABULARY_AXES.items():
         if path in weights:

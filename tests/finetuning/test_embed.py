@@ -1,42 +1,24 @@
-"""Text embeddings, beside sentence-transformers and trec_eval."""
+"""Text embeddings, beside sentence-transformers."""
 
 import json
-import random
 
 import numpy as np
 import pytest
-import pytrec_eval
-import sentence_transformers
 import torch
-from published_models import publish
+from published_models import add_pooling, publish
+from search_files import TEXTS, small_beir, theirs, write
 from sentence_transformers.sentence_transformer import losses
 from small_models import pair_features
-from task_helpers import read
-from toy_runs import CHOICES, Process, metrics, run, sentence
+from toy_runs import Process, metrics, run
 
 import pert_jax
 from pert_jax import api
 from pert_jax.config import finetuning_config
 from pert_jax.errors import InputError
-from pert_jax.finetuning.embed.task import rank, retrieval_scores, unit
 from pert_jax.finetuning.groups import GroupSampler
-
-RNG = random.Random(0)
-WORDS = sorted({word for words in CHOICES for word in words}) * 2
-TEXTS = [
-    f"{WORDS[n]} {WORDS[n // 3]} " + " ".join(sentence(RNG) for _ in range(n % 3))
-    for n in range(18)
-]
-
-
-def write(file, rows):
-    file.parent.mkdir(exist_ok=True)
-    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return file
-
-
-def theirs(folder):
-    return sentence_transformers.SentenceTransformer(str(folder), device="cpu")
+from pert_jax.finetuning.mining import guarded
+from pert_jax.finetuning.search.embed import unit
+from pert_jax.finetuning.search.files import Texts
 
 
 @pytest.mark.parametrize(
@@ -45,6 +27,7 @@ def theirs(folder):
         ("roberta", ("query", "document"), {"query_prefix": "q: ", "document_prefix": "d: "}),
         ("modernbert", ("anchor", "positive", "negative"), {"matryoshka": "8", "pooling": "cls"}),
         ("distilbert", ("sentence1", "sentence2", "score"), {"normalize": False}),
+        ("mpnet", ("query", "pos"), {"similarity": "dot"}),
     ],
 )
 def test_the_loss_and_the_export_are_sentence_transformers(tmp_path, family, columns, options):
@@ -63,6 +46,8 @@ def test_the_loss_and_the_export_are_sentence_transformers(tmp_path, family, col
 
     model = theirs(tmp_path / "out").eval()
     loss = (losses.CoSENTLoss if is_scored else losses.MultipleNegativesRankingLoss)(model)
+    if "similarity" in options:
+        loss = losses.MultipleNegativesRankingLoss(model, 1, model.similarity)
     if "matryoshka" in options:
         loss = losses.MatryoshkaLoss(model, loss, [model.get_embedding_dimension(), 8])
     prefixes = [options.get(f"{x}_prefix", "") for x in ("query", "document", "document")]
@@ -122,85 +107,82 @@ def test_four_microbatches_on_four_devices_give_one_whole_batchs_gradient(tmp_pa
     Process(tmp_path / "log", python=("-c", script), JAX_NUM_CPU_DEVICES="4").expect()
 
 
-def test_no_text_is_twice_in_a_batch():
+def test_an_own_tasks_batch_repeats_a_text_only_to_leave_no_row_out():
     rng = np.random.default_rng(0)
     ids = [np.array([n, rng.integers(40)]) for _ in range(100) for n in range(2)]
     steps = GroupSampler(pair_features(ids), False).steps(rng.permutation(100), 8)
-    assert all(len({ids[n].tobytes() for n in step}) == len(step) for step in steps)
+    assert all(len({ids[n].tobytes() for n in step}) == len(step) for step in steps[:9])
     used = np.concatenate(steps)
-    assert len(steps) == 13 and len(set(used)) == len(used) > 190
+    assert len(steps) == 13 and sorted(used) == list(range(200))
 
 
-def test_retrieval_scores_equal_trec_evals():
-    rng = np.random.default_rng(0)
-    documents = {f"d{n}": rng.normal(size=8) for n in range(5000)}
-    queries = np.stack([documents[f"d{n * 150}"] + rng.normal(0, 0.3, 8) for n in range(30)])
-    judged = [{f"d{n * 150}": 2, f"d{n + 1}": 1, f"d{n + 99}": 0} for n in range(30)]
-    ours = retrieval_scores(rank(queries, documents.items()), judged)
-    cosines = [{k: q @ v / np.linalg.norm(v) for k, v in documents.items()} for q in queries]
-    for name, measure, depth in (
-        ("ndcg_at_10", "ndcg_cut_10", 5000),
-        ("recall_at_100", "recall_100", 5000),
-        ("mrr_at_10", "recip_rank", 10),
-    ):
-        scorer = pytrec_eval.RelevanceEvaluator(
-            {str(n): x for n, x in enumerate(judged)}, {measure}
-        )
-        tops = [dict(sorted(x.items(), key=lambda item: -item[1])[:depth]) for x in cosines]
-        found = scorer.evaluate({str(n): x for n, x in enumerate(tops)})
-        assert 0 < ours[name] == pytest.approx(np.mean([x[measure] for x in found.values()]))
-
-
-@pytest.fixture
-def beir(tmp_path):
-    home = tmp_path / "beir"
-    write(
-        home / "corpus.jsonl",
-        [{"_id": f"d{n}", "title": "The", "text": x} for n, x in enumerate(TEXTS)],
+def test_every_row_trains_and_no_right_document_is_a_negative(tmp_path):
+    a, b, c, d, e, *queries = TEXTS[:9]
+    rows = [
+        {"query": queries[0], "pos": [a, b], "neg": [c, d, e]},
+        {"query": queries[1], "pos": [a], "neg": []},
+        {"query": queries[2], "pos": [c], "neg": [b]},
+        {"query": d, "pos": [a], "neg": [c]},
+    ]
+    file, start = (
+        write(tmp_path / "a.jsonl", rows),
+        add_pooling(publish(tmp_path / "start", "bert", "")),
     )
-    write(home / "queries.jsonl", [{"_id": n, "text": f"The {x}"} for n, x in enumerate(TEXTS)])
-    (home / "qrels").mkdir()
-    for name, numbers, shift in (("train", range(8), 0), ("dev", (8, 9), 1), ("test", (10, 11), 0)):
-        lines = (f"{n}\td{n + shift}\t1\n" for n in numbers)
-        (home / f"qrels/{name}.tsv").write_text("query-id\tcorpus-id\tscore\n" + "".join(lines))
-    return home
+    keys = {"data.train": file, "data.eval": file, "init_from": start, "model.dropout": 0}
+    pert_jax.run("embed", tmp_path / "run", keys | {"train.steps": 1, "train.microbatch_size": 2})
+
+    model = pert_jax.load(start)
+    shown, losses = [x for row in rows for x in row["pos"] + row["neg"]], []
+    for row in rows:
+        wrong = [x for x in shown if x not in (*row["pos"], row["query"])]
+        for right in row["pos"]:
+            query, *documents = unit(model.embed([row["query"], right, *wrong]))
+            losses.append(-torch.tensor(20 * np.array(documents) @ query).log_softmax(0)[0])
+    assert metrics(tmp_path / "run")[1]["train/loss"] == pytest.approx(np.mean(losses), rel=1e-4)
 
 
-def test_a_beir_folder_is_trained_on_scored_and_embedded(toy, beir, tmp_path):
+def test_a_beir_folder_is_trained_on_scored_and_embedded(toy, tmp_path):
+    beir = small_beir(tmp_path / "beir")
     keys = {f"data.{name}": beir for name in ("train", "eval", "test")}
     home, out = tmp_path / "run", tmp_path / "documents.npy"
     results = pert_jax.run("embed", home, keys | {"init_from": toy.run, "data.seq_len": 32})
-    assert (
-        results["ndcg_at_10"] < results["test"]["ndcg_at_10"] == 1
-    )  # A test query is its document.
+    assert results["ndcg_at_10"] < results["test"]["ndcg_at_10"] == 1
     assert json.loads(run("evaluate", home, beir)) == results["test"]
     first = json.loads((home / "test_predictions.jsonl").read_text().splitlines()[0])
     assert (first["id"], first["gold"], first["rank"]) == ("10", {"d10": 1}, 1)
 
     run("predict", home, beir / "corpus.jsonl", f"--out={out}", "--width=8")
-    expected = pert_jax.load(home).embed([f"The {x}" for x in TEXTS])[:, :8]
+    expected = pert_jax.load(home).embed(TEXTS)[:, :8]
     np.testing.assert_allclose(np.load(out), unit(expected), atol=1e-5)
     with pytest.raises(InputError, match="a new file"):
         run("predict", home, beir / "corpus.jsonl", f"--out={out}")
     line = json.loads(run("predict", home, beir / "corpus.jsonl").splitlines()[2])
     assert line["id"] == "d2" and len(line["embedding"]) == 32
-
-    for line, missing in (("99\td1", "query '99'"), ("1\td99", "document 'd99'")):
-        (beir / "qrels/test.tsv").write_text(f"query-id\tcorpus-id\tscore\n{line}\t1\n")
-        with pytest.raises(InputError, match=f"line 2: .* has no {missing}"):
-            run("evaluate", home, beir)
-
-
-def test_rows_that_are_not_alike_are_refused(tmp_path):
-    with pytest.raises(InputError, match="line 3: .*only one has a score"):
-        read(tmp_path, "embed", "a.csv", "text1,text2,score\na,b,1\nc,d,\n")
+    assert pert_jax.load(home).rank(TEXTS[3], TEXTS)[0] == {
+        "corpus_id": 3,
+        "score": pytest.approx(1),
+        "text": TEXTS[3],
+    }
 
 
-def test_a_module_that_we_lack_is_refused_by_name_but_its_encoder_is_usable(tmp_path):
-    publish(tmp_path, "distilbert", "")
-    modules = [{"path": "1", "type": f"x.{x}"} for x in ("Transformer", "Pooling", "Dense")]
-    (tmp_path / "modules.json").write_text(json.dumps(modules))
-    model = pert_jax.load(tmp_path)
-    with pytest.raises(InputError, match="the module Dense"):
-        model.embed(["a"])
-    assert model.encode(["a"])[0].ndim == 2
+def test_hard_negatives_come_from_below_the_right_document():
+    query, ranked = Texts(("q",), relevant={"c": 1, "e": 2, "f": 0}), list("abcdefgh")
+    assert guarded(query, ranked, 1) == ["d", "f", "g"]
+    assert guarded(query, list("abdgc"), 2) == ["d", "g"] == guarded(query, list("abdg"), 2)
+
+
+def test_the_starting_model_mines_the_corpus_once_and_a_resume_keeps_its_finds(
+    tmp_path, monkeypatch
+):
+    start, beir = (
+        add_pooling(publish(tmp_path / "start", "bert", "")),
+        small_beir(tmp_path / "beir"),
+    )
+    keys = {"init_from": start, "data.train": beir, "data.negatives": 2, "train.steps": 2}
+    pert_jax.run("embed", tmp_path / "run", keys)
+    model = pert_jax.load(start)
+    for query, ids in json.loads((tmp_path / "run/negatives.json").read_text()).items():
+        assert ids == [f"d{each['corpus_id']}" for each in model.rank(query, TEXTS)[1:3]]
+    monkeypatch.delattr("pert_jax.finetuning.mining._mined")
+    pert_jax.run("embed", tmp_path / "run", keys | {"train.steps": 3})
+    assert metrics(tmp_path / "run")[-1]["step"] == 3

@@ -29,6 +29,7 @@ RECORDS = {
         "corrected": a,
     },
     "embed": lambda a, b, n: {"query": a, "positive": b},
+    "rerank": lambda a, b, n: {"query": a, "positive": b, "negative": "x"},
     "embed pairs": lambda a, b, n: {"sentence1": a, "sentence2": b, "score": n / 7},
 }
 

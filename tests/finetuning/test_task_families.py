@@ -58,7 +58,7 @@ def pytorch_losses(folder, task, features):
         "input_ids": padded((each.input_ids for each in features), model.config.pad_token_id),
         "attention_mask": padded((np.ones_like(each.input_ids) for each in features), 0),
     }
-    if model.config.model_type == "bert":
+    if model.config.model_type in ("bert", "electra"):
         batch["token_type_ids"] = padded((each.type_ids for each in features), 0)
     targets = padded((each.targets for each in features), -1)
 

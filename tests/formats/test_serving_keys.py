@@ -12,6 +12,7 @@ BERT = LAYERS + (
     "hidden_act hidden_dropout_prob attention_probs_dropout_prob type_vocab_size layer_norm_eps"
 )
 OTHERS = {
+    "mpnet": BERT.replace("type_vocab_size", "relative_attention_num_buckets"),
     "distilbert": "dim n_layers n_heads hidden_dim activation",
     "modernbert": LAYERS
     + "hidden_activation initializer_cutoff_factor norm_eps layer_norm_eps norm_bias eos_token_id "

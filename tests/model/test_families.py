@@ -152,6 +152,7 @@ def test_every_option_of_transformers_is_read_or_refused_or_changes_no_output(fa
     known |= {"layer_types", "rope_parameters"}
     harmless = ("dropout", "initializer", "_token_id", "use_cache", "sparse_pred", "deterministic")
     harmless += ("sinusoidal_pos_embds",)  # How a new table starts. A saved one is in the file.
+    harmless += ("summary_",)  # Only the class for multiple choice reads these.
     theirs, base = (
         {field.name for field in dataclasses.fields(each)}
         for each in (transformers.CONFIG_MAPPING[family], transformers.PreTrainedConfig)
@@ -161,6 +162,12 @@ def test_every_option_of_transformers_is_read_or_refused_or_changes_no_output(fa
     defaults = transformers.CONFIG_MAPPING[family]()
     for key, default in ours.config_keys.values():
         assert getattr(defaults, key, default) == default, key
+
+
+def test_an_mpnets_far_distances_and_an_electra_with_no_projection(tmp_path):
+    for family, options in (("mpnet", {}), ("electra", {"embedding_size": 32})):
+        folder = publish(tmp_path / family, family, "", **options)
+        assert_same_ids_and_states(folder, folder, [TEXTS[0] * 30])
 
 
 def test_a_roberta_with_only_its_vocabulary_and_merges_loads(tmp_path):

@@ -7,12 +7,22 @@ from pert_jax.errors import InputError
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.families.bert import Bert
 from pert_jax.model.families.distilbert import DistilBert
+from pert_jax.model.families.electra import Electra
 from pert_jax.model.families.modernbert import ModernBert
+from pert_jax.model.families.mpnet import Mpnet
 from pert_jax.model.families.roberta import Roberta, XlmRoberta
 from pert_jax.model.family import Family
 from pert_jax.settings.common import ModelSettings
 
-_EVERY: tuple[type[Family], ...] = (Bert, Roberta, XlmRoberta, DistilBert, ModernBert)
+_EVERY: tuple[type[Family], ...] = (
+    Bert,
+    Roberta,
+    XlmRoberta,
+    DistilBert,
+    ModernBert,
+    Mpnet,
+    Electra,
+)
 FAMILIES = {family.name: family for family in _EVERY}
 
 

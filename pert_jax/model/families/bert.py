@@ -55,14 +55,26 @@ class BertLayer(Layer):
         return [to_last_head(each, x_bnd, self.config.heads) for each in (self.query, self.key)]
 
     def __call__(
-        self, x_bnd: jax.Array, segment_ids: jax.Array, position_ids: jax.Array, dropout: Dropout
+        self,
+        x_bnd: jax.Array,
+        segment_ids: jax.Array,
+        position_ids: jax.Array,
+        dropout: Dropout,
+        bias_hnm: jax.Array | None = None,
     ) -> jax.Array:
         query_bhne = to_heads(self.query, x_bnd, self.config.heads)
         # The keys' bias would add one number to all of a query's logits, which the softmax undoes.
         key_bhne = to_heads(self.key, x_bnd, self.config.heads, use_bias=False)
         value_bhne = to_heads(self.value, x_bnd, self.config.heads)
         output_bhne = attend(
-            query_bhne, key_bhne, value_bhne, segment_ids, None, dropout.fork(0), self.is_fused
+            query_bhne,
+            key_bhne,
+            value_bhne,
+            segment_ids,
+            None,
+            dropout.fork(0),
+            self.is_fused,
+            bias_hnm,
         )
         attended_bnd = from_heads(self.attention_out, output_bhne)
         x_bnd = self.attention_norm(x_bnd.astype(jnp.float32) + dropout.fork(1)(attended_bnd))
@@ -73,7 +85,12 @@ class BertLayer(Layer):
 class BertEncoder(Encoder):
     """`first_position` is the row of the position table that a text starts at."""
 
-    embedding_modules = ("token_table", "position_table", "type_table", "embedding_norm")
+    embedding_modules: ClassVar[tuple[str, ...]] = (
+        "token_table",
+        "position_table",
+        "type_table",
+        "embedding_norm",
+    )
 
     def __init__(
         self,
@@ -86,12 +103,13 @@ class BertEncoder(Encoder):
     ) -> None:
         self.config, self.remat = config, remat
         self.first_position, self.pooler_activation = first_position, pooler_activation
-        self.token_table = embedding(config.vocab_size, config.hidden, rngs)
+        width = config.embedding_width
+        self.token_table = embedding(config.vocab_size, width, rngs)
         positions = first_position + config.max_positions
-        self.position_table = embedding(positions, config.hidden, rngs, Role.POSITION_TABLE)
+        self.position_table = embedding(positions, width, rngs, Role.POSITION_TABLE)
         if config.type_vocab_size:
-            self.type_table = embedding(config.type_vocab_size, config.hidden, rngs)
-        self.embedding_norm = layer_norm(config, dtype, rngs)
+            self.type_table = embedding(config.type_vocab_size, width, rngs)
+        self.embedding_norm = layer_norm(config, dtype, rngs, width=width)
         self.layers = nnx.Dict(
             {str(i): BertLayer(config, dtype, rngs) for i in range(config.layers)}
         )

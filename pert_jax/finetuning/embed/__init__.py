@@ -1,1 +1,0 @@
-"""Text embeddings: one vector for each text, for search and similarity."""

@@ -1,0 +1,1 @@
+"""Search: embeddings that find documents, and rerankers that order them."""
