@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.measuring import TUNED_RATES, Folders, Row, pretraining
 from benchmarks.training_runs import final_scores, opened, prepared, shortest, tuned_rate
 from pert_jax.objectives.built_in import objective_of
-from pert_jax.pretrain import curriculum, phases_of
+from pert_jax.pretrain import curriculum
 from pert_jax.runtime import storage
 from pert_jax.settings.pretraining import PretrainSettings
 from pert_jax.tools.study.timing import step_seconds
@@ -55,7 +55,9 @@ def _rows(folders: Folders, language: str) -> Iterator[Row]:
     def seconds_by_length() -> list[tuple[int, float]]:
         timed = settings(*shipped)
         corpus = opened(timed)
-        lengths = (each.seq_len for each in phases_of(timed, objective_of(timed), corpus))
+        lengths = (
+            each.seq_len for each in curriculum(timed, objective_of(timed)).schedule(shipped[1])
+        )
         return list(zip(lengths, step_seconds([timed], corpus)[0], strict=True))
 
     # The times are stored, so that a resumed benchmark finds the runs that it started.

@@ -16,7 +16,7 @@ from pert_jax.settings.pretraining import PretrainSettings
 
 def main(argv: Sequence[str]) -> None:
     parser = command.Parser("prepare", __doc__, reference.help_text(PretrainSettings))
-    parser.add_config("tiny, mini, base, large")
+    parser.add_config("tiny, laptop, mini, base, large")
     parser.add_argument("--out", required=True, help="the folder to prepare into")
     parser.add_argument("--beam", metavar="OPTIONS", help="run on Apache Beam, with these options")
     arguments, overrides = parser.parse_with_overrides(argv)

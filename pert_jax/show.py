@@ -20,7 +20,7 @@ from pert_jax.settings.pretraining import PretrainSettings
 
 def main(argv: Sequence[str]) -> None:
     parser = command.Parser("show", __doc__, reference.help_text(PretrainSettings))
-    parser.add_config("tiny, mini, base, large", required=False)
+    parser.add_config("tiny, laptop, mini, base, large", required=False)
     parser.add_argument("--workdir", help="a pretraining run, whose answers to show too")
     parser.add_argument("--count", type=command.positive, default=5, help="examples (default: 5)")
     parser.add_argument("--json", action="store_true", help="print one JSON line per example")

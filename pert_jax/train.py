@@ -20,7 +20,7 @@ def main(argv: Sequence[str]) -> None:
     allocator.tune_for_cpu()
     parser = command.Parser("train", __doc__, reference.help_text(PretrainSettings))
     parser.add_config(
-        "tiny, mini, base or large, each plain, :fast or :modern; adapt, adapt:mlm or distill"
+        "tiny, mini, base or large, each plain, :fast or :modern; laptop, adapt[:mlm] or distill"
     )
     parser.add_argument("--workdir", help="the run folder (default: runs/<config name>)")
     arguments, overrides = parser.parse_with_overrides(argv)

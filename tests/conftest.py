@@ -40,6 +40,20 @@ def shared_programs():
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+    """Each compiled program keeps some memory maps, and Linux allows a process 65,530."""
+    import jax
+    import sharing
+
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        sharing.STEPS.clear()
+        sharing.FORWARDS.clear()
+        jax.clear_caches()
+        gc.collect()
+
+
 @pytest.fixture
 def unshared(monkeypatch):
     """For a test that counts compilations."""

@@ -22,10 +22,12 @@ class _Recipe:
     tiny_steps: int  # A model of BERT-Tiny's size needs this many, however few the labels.
     gain_between: float = 1  # A published model between the two sizes takes this times its rate.
     tiny_epochs: int = 0  # A model of BERT-Tiny's size takes these, if they are more.
+    # A published model between the two sizes takes twice the epochs, up to so many steps.
+    steps_between: int = 0
 
 
 _RECIPES = {
-    "classify": _Recipe(5e-5, 4e-4, 3, 450),
+    "classify": _Recipe(5e-5, 4e-4, 3, 450, steps_between=1000),
     "regress": _Recipe(2e-5, 2e-4, 3, 300, gain_between=2, tiny_epochs=6),
     "ner": _Recipe(3e-5, 6e-4, 5, 450),
     # These were not swept. Each follows the task above that is most like it.
@@ -62,6 +64,8 @@ def completed(
         per_epoch = math.ceil(examples / train.batch_size)
         fewest = _between(_BASE_STEPS, recipe.tiny_steps, smallness) / min(batch, 1) ** 0.5
         usual = int(_between(recipe.epochs, max(recipe.epochs, recipe.tiny_epochs), smallness))
+        if is_published and 0 < smallness < 1:
+            usual = max(usual, min(2 * usual, recipe.steps_between // per_epoch))
         epochs = max(usual, math.ceil(fewest / per_epoch))
         train = dataclasses.replace(train, steps=math.ceil(epochs * per_epoch))
     return train

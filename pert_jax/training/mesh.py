@@ -54,7 +54,7 @@ def precision(mesh: AnyMesh, dtype: DTypeLike) -> Any:
 
     A bfloat16 model must not ask for it, because a TPU's kernels refuse it on such inputs.
     """
-    is_rounded = np.dtype(dtype) == np.float32 and not is_cpu(mesh)
+    is_rounded = jax.numpy.dtype(dtype) == np.float32 and not is_cpu(mesh)
     return jax.default_matmul_precision("highest") if is_rounded else contextlib.nullcontext()
 
 

@@ -82,7 +82,7 @@ class Trainer:
         )
         self._shardings = jax.tree.map(lambda x: x.sharding, self.abstract_state)
         self.jitted_step = jax.jit(
-            self._precise_step,
+            self._step,
             in_shardings=(self._shardings, meshes.batch_sharding(mesh), meshes.replicated(mesh)),
             out_shardings=(self._shardings, meshes.replicated(mesh)),
             donate_argnums=0,
@@ -98,22 +98,20 @@ class Trainer:
         """Starts `_step` on the devices, and returns without waiting for it."""
         return self.compile(batch).result()(state, batch, self._teacher)
 
-    def _precise_step(self, *arguments: Any) -> tuple[TrainState, StepOutput]:
-        with meshes.precision(self.mesh, self.model.dtype):
-            return self._step(*arguments)
-
     def _step(
         self, state: TrainState, batch: Batch, teacher: Teacher | None
     ) -> tuple[TrainState, StepOutput]:
         key = jax.random.fold_in(jax.random.key(state.seed), state.step)
         seeds = jax.random.bits(key, batch["input_ids"].shape[:1], jnp.uint32)  # For dropout
-        gradients, totals = self._gradients(state.params, {**batch, "seeds": seeds}, teacher)
+        with meshes.precision(self.mesh, self.dtype):
+            gradients, totals = self._gradients(state.params, {**batch, "seeds": seeds}, teacher)
         loss_sum, targets = totals["loss"]
         gradients = jax.tree.map(lambda x: x / jnp.maximum(targets, 1), gradients)
 
         trainable, frozen = split_trainable(self.settings, self.model, state.params)
         optimizer = make_optimizer(self.settings, self.model, state.schedule, self.mesh)
-        updates, moments = optimizer.update(gradients, state.optimizer, trainable)
+        with meshes.precision(self.mesh, self.dtype):
+            updates, moments = optimizer.update(gradients, state.optimizer, trainable)
         norm = optax.tree.norm(gradients)
         is_finite = jnp.isfinite(loss_sum) & jnp.isfinite(norm)
         trainable, moments = jax.tree.map(

@@ -234,7 +234,7 @@ READ_BACK = {
 
 
 @pytest.mark.parametrize("name", WRITERS)
-@pytest.mark.parametrize("task", sorted(TASKS.keys() - {"embed"}))
+@pytest.mark.parametrize("task", sorted(TASKS.keys() - {"embed", "rerank"}))
 def test_random_rows_read_back_however_they_were_saved(tmp_path, task, name):
     datasets.disable_progress_bars()
     for seed in range(6):

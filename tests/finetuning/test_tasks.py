@@ -13,7 +13,7 @@ from pert_jax.settings.finetuning import FinetuneSettings
 from pert_jax.settings.loading import load as load_settings
 
 LABELS = {"classify": ("a", "b"), "ner": ("O", "B-X", "I-X"), "qa": (), "word_order": tuple("OBIE")}
-LABELS |= {"regress": ("score",), "multilabel": ("a", "b"), "embed": ()}
+LABELS |= {"regress": ("score",), "multilabel": ("a", "b"), "embed": (), "rerank": ("score",)}
 TEXTS = ["", " ", "\u200b", "[SEP]", "\ud83d x", "𠮷😀\n北京", "a" * 300, ENGLISH * 5]
 
 
@@ -22,6 +22,7 @@ TEXTS = ["", " ", "\u200b", "[SEP]", "\ud83d x", "𠮷😀\n北京", "a" * 300, 
 def test_any_input_gets_one_prediction(name, kind):
     task = task_for(name, [], kind, 16, LABELS[name])
     inputs = [{"question": text, "context": text} for text in TEXTS] if name == "qa" else TEXTS
+    inputs = [(text, text) for text in TEXTS] if name == "rerank" else inputs
     for chosen in (inputs, []):
         examples = examples_from_inputs(TASKS[name], chosen)
         for feature in task.features(examples):

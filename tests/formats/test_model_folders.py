@@ -110,13 +110,13 @@ def test_a_span_head_is_kept_when_unanswerable_questions_come_in(published, tmp_
     assert np.array_equal(before["kernel"], after["kernel"])
 
 
-@pytest.mark.parametrize("part", ["the module Dense", "the class BertForMultipleChoice"])
+@pytest.mark.parametrize("part", ["the module LSTM", "the class BertForMultipleChoice"])
 def test_a_model_that_would_lose_a_part_is_not_exported(published, tmp_path, part):
     folder = published(
-        transformers.BertModel if "Dense" in part else transformers.BertForMultipleChoice
+        transformers.BertModel if "LSTM" in part else transformers.BertForMultipleChoice
     )
-    if "Dense" in part:
-        (folder / "modules.json").write_text(json.dumps([{"type": "Dense", "path": "2_Dense"}]))
+    if "LSTM" in part:
+        (folder / "modules.json").write_text(json.dumps([{"type": "LSTM", "path": "2_LSTM"}]))
     with pytest.raises(InputError, match=f"has {part}, which pert_jax lacks"):
         run("export", folder, tmp_path / "out")
     transformers.AutoModel.from_pretrained(folder).save_pretrained(tmp_path / "encoder")

@@ -60,7 +60,7 @@ def test_it_exports_as_transformers_own_class_and_keeps_its_pointer(staged, tmp_
 
 
 def test_a_model_says_how_many_positions_were_trained(staged, toy, tmp_path, capsys):
-    assert [pert_jax.load(staged[1], step).trained_positions for step in (7, 14)] == [32, 288]
+    assert [pert_jax.load(staged[1], step).trained_positions for step in (10, 14)] == [32, 288]
     run("export", toy.run, tmp_path / "short")
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "short").model_max_length == 32
     assert "up to 32 tokens, and has room for 512" in (tmp_path / "short/README.md").read_text()
@@ -122,7 +122,7 @@ def test_the_pointers_answers_are_the_same_anywhere_in_8192_positions():
 def test_the_neighbour_initialisation_looks_at_neighbours(hidden, heads, monkeypatch):
     model, logits = ModelDef(modern(layers=1, hidden=hidden, heads=heads)), []
 
-    def attend(query, key, value, *_):
+    def attend(query, key, value, *_, is_fused):
         logits.append(np.asarray(query @ key.mT)[0, :, 8:-8])
         return value
 

@@ -106,6 +106,8 @@ def _document(row: tables.Row, names: Sequence[str]) -> str:
 def rows(file: TaskFile) -> Sequence[Texts]:
     """A query with several right documents becomes several rows, which share its wrong ones out."""
     if (found := file.rows((*itertools.chain(*_PAIRS), "negative", *_SCORES))) is None:
+        if file.is_predicting and not any(map(str.strip, file.head)):
+            return []
         raise tables.no_header(file, "query,document")
     examples, options, count = list[Texts](), file.options, 0
     for row in found:
