@@ -77,5 +77,5 @@ class Race:
     def _equal_steps(self) -> dict[str, int]:
         recipes = [pretraining(f"tiny:{variant}", self.keys) for variant in _VARIANTS]
         timed = step_seconds(recipes, opened(recipes[0]))
-        modern, fast = (each[recipes[0].data.seq_len] for each in timed)
+        modern, fast = (each[-1] for each in timed)
         return {"modern": int(_FAST_STEPS * fast / modern), "fast": _FAST_STEPS}

@@ -44,15 +44,15 @@ def negative_rows(folders: Folders) -> Iterator[Row]:
     }
     keys |= {"repeats": 3, "train.eval_every": 1000}
 
-    def scores(count: int) -> list[float]:
-        results = fine_tuned(
-            "embed", keys | {"data.negatives": count}, folders.work / f"negatives-{count}"
-        )
+    def scores(name: str, changes: dict[str, int]) -> list[float]:
+        results = fine_tuned("embed", keys | changes, folders.work / f"negatives-{name}")
         return [each["ndcg_at_10"] for each in results["runs"]]
 
-    yield seeds_row(
-        "BERT-Tiny with a hard negative and without", "ndcg_at_10", scores(1), scores(0)
-    )
+    mined = scores("1", {"data.negatives": 1})
+    # A negative nearly doubles a step's tokens.
+    for name, title, changes in (("0", "steps", {}), ("longer", "tokens", {"train.epochs": 7})):
+        measure = f"BERT-Tiny with a hard negative and without, at equal {title}"
+        yield seeds_row(measure, "ndcg_at_10", mined, scores(name, changes))
 
 
 def step_rows(folders: Folders) -> Iterator[Row]:

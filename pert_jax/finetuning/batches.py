@@ -17,6 +17,7 @@ Row = list[Feature]  # The features of one packed sequence
 _NARROWEST = 32
 _STEPS_PLANNED = 10_000
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 2048, 16_384  # In each device's batch, when predicting
+_GLOBAL_TOKENS = 1 << 18  # Every device holds the outputs of all, so many devices take fewer each.
 
 
 def training_batches(
@@ -83,7 +84,8 @@ def outputs(
     needed = max(_NARROWEST, int(lengths.max()))
     width = min(1 << (needed - 1).bit_length(), longest)
     rows = pack(lengths, width)
-    tokens = _CPU_TOKENS if is_cpu(mesh) else _ACCELERATOR_TOKENS
+    most_tokens = max(min(_ACCELERATOR_TOKENS, _GLOBAL_TOKENS // mesh.size), _CPU_TOKENS)
+    tokens = _CPU_TOKENS if is_cpu(mesh) else most_tokens
     # Two heights and a few widths bound the number of compilations.
     height = mesh.size * (1 if len(rows) <= 2 * mesh.size else max(tokens // width, 1))
     parts = [rows[start : start + height] for start in range(0, len(rows), height)]

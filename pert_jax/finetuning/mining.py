@@ -55,7 +55,7 @@ def _mined(
     spec = dataclasses.replace(start.spec, seq_len=data.seq_len, options=vars(options))
     predictor = Predictor(dataclasses.replace(start, spec=spec))
     assert isinstance(predictor.task, Embed)
-    queries = {each.texts[0]: each for each in files.as_queries(rows)}.values()
+    queries = files.as_queries(rows)
     documents = (Texts((x,), None, key, "document") for key, x in files.documents_of(rows))
     texts = Spool(itertools.chain(queries, documents))
     found = zip(*predictor.task.ranked(texts, Spool(predictor.stream(texts))), strict=True)

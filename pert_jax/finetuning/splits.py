@@ -52,7 +52,8 @@ class Splits:
         train: Examples = list(read_examples(task, files.train, files, "train"))
         dev = _read(task, _dev_source(files), files)
         test = _read(task, TestSource(test_file), files)
-        rows = {id(x): row for each in (train, dev, test) for row, x in enumerate(each, 1)}
+        read = train, dev, test  # While these lists live, no other object can take one's id.
+        rows = {id(x): row for each in read for row, x in enumerate(each, 1)}
 
         apart = _Separation(task, files.drop_shared_rows)
         is_test_late = first_test_file not in (None, test_file)
@@ -78,10 +79,18 @@ class Splits:
         task.describe_splits({"train": train, "dev": dev} | ({"test": test} if test else {}))
         if files.class_weights and not any(map(task.labels_of, train)):
             raise InputError(f"{task.name} has no classes to weigh. Leave data.class_weights out.")
+
+        def completed(examples: Examples) -> tuple[Examples, list[int]]:
+            """An example that the task has made of several rows has the place of the first."""
+            whole = examples and list(task.with_context(examples, files, False))
+            firsts = {task.text_of(x): rows[id(x)] for x in reversed(examples) if id(x) in rows}
+            return whole, [
+                rows.get(id(x)) or firsts.get(task.text_of(x), n) for n, x in enumerate(whole, 1)
+            ]
+
         train = task.with_context(train, files, True)
-        dev, test = (each and list(task.with_context(each, files, False)) for each in (dev, test))
-        places = ([rows.get(id(x), n) for n, x in enumerate(each, 1)] for each in (dev, test))
-        return cls(train, dev, test, next(places), next(places), apart.notes)
+        (dev, dev_rows), (test, test_rows) = map(completed, (dev, test))
+        return cls(train, dev, test, dev_rows, test_rows, apart.notes)
 
 
 def sample(examples: Examples, most: int) -> Examples:

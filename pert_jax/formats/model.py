@@ -43,6 +43,14 @@ class ModelSpec:
     # A pretraining, whose `seq_len` is its own, also keeps the `max_seq_length` here.
     sentence_model: dict[str, Any] = dataclasses.field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        """`truncate_dim` differs from a width only if it cuts a vector that was normalised."""
+        others, width = dict(self.sentence_model), self.options.get("width")
+        if (width or self.options.get("normalize") is False) and (
+            cut := others.pop("truncate_dim", 0)
+        ):
+            vars(self).update(sentence_model=others, options=self.options | {"width": width or cut})
+
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "ModelSpec":
         tuples = {name: tuple(fields.get(name, ())) for name in ("labels", "target_scale")}

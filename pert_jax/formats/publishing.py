@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Collection, Iterator
 
 import huggingface_hub
@@ -15,10 +16,12 @@ from pert_jax.runtime.console import say, waiting
 from pert_jax.runtime.run_layout import CONFIG_FILE
 from pert_jax.tokenization.hub import REFUSED, status_of
 
-_READ_BY_LOADERS = (
-    *(".safetensors", ".bin", ".onnx", ".onnx_data", ".h5", ".msgpack", ".index.json", ".model"),
-    *("config.json", "special_tokens_map.json", "added_tokens.json", "modules.json"),
-    *("vocab.txt", "vocab.json", "merges.txt", "config_sentence_transformers.json"),
+_READ_BY_LOADERS = re.compile(
+    r"(\d+_\w+/|onnx/)?((pytorch_|tf_|flax_)?model(_quantized)?(-\d+-of-\d+)?"
+    r"\.(safetensors|bin|onnx|onnx_data|h5|msgpack)(\.index\.json)?"
+    r"|((tokenizer_|sentence_bert_)?config|special_tokens_map|added_tokens|modules|vocab"
+    r"|config_sentence_transformers)\.json"
+    r"|(vocab|merges)\.txt|(sentencepiece(\.bpe)?|spiece|tokenizer)\.model)"
 )
 
 
@@ -77,7 +80,7 @@ class Destination:
         if CONFIG_FILE in files:
             file = huggingface_hub.hf_hub_download(self.repository, CONFIG_FILE)
             listed = storage.read_json(storage.path(file)).get(MANIFEST_KEY, {}).get("files", ())
-        return {name for name in files if name in listed or name.endswith(_READ_BY_LOADERS)}
+        return {name for name in files if name in listed or _READ_BY_LOADERS.fullmatch(name)}
 
     @contextlib.contextmanager
     def _explaining_failures(self) -> Iterator[None]:

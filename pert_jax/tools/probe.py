@@ -110,9 +110,9 @@ class ProbeEvaluation(Evaluation):
             self.settings = dataclasses.replace(asked, data=files, train=train)
             train = dataclasses.replace(train, max_minutes=outer.train.max_minutes)
             seeds = range(seed, seed + asked.repeats)
-            self._tunings = {
-                x: Tuning(data, train, asked.dropout, x, outer.model.attention) for x in seeds
-            }
+            # The fused kernel may suit the run, and not the probe's dropout or length.
+            attention = "plain" if outer.model.attention == "plain" else "auto"
+            self._tunings = {x: Tuning(data, train, asked.dropout, x, attention) for x in seeds}
         self._score = data.main_score("")
         hosts.require_same(data.fingerprint(seed), "the probe's data")
 

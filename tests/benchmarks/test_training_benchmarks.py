@@ -7,6 +7,8 @@ import pytest
 from benchmarks import adapting, distilling, full_length, modern_recipe, training_runs
 from benchmarks.measuring import Folders
 from benchmarks.training_runs import shortest, tuned_rate
+from pert_jax.objectives.built_in import objective_of
+from pert_jax.pretrain import curriculum
 
 
 def distance_from(best):
@@ -34,7 +36,7 @@ def made_up_finetuning(settings, _):
 
 
 def made_up_step_seconds(recipes, _):
-    return [dict.fromkeys((16, 64, 128, 512), 0.1) for _ in recipes]
+    return [[0.1] * len(curriculum(x, objective_of(x)).schedule(1000)) for x in recipes]
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,10 @@ def test_a_base_model_keeps_the_published_recipe_and_a_small_one_gets_more(task,
     assert (own.learning_rate, own.steps, own.epochs) == (0, 0, 1.5)
 
 
+def test_a_six_layer_classifier_takes_more_epochs_only_on_a_small_set():
+    assert [worked_out("classify", 6, 384, x).steps for x in (5000, 32_000)] == [942, 3000]
+
+
 def test_the_plain_command_learns_says_what_it_chose_and_keeps_it(toy, tmp_path, capsys):
     keys = keys_for(toy, tmp_path, PETS)
     results = pert_jax.run("classify", tmp_path / "run", keys)

@@ -112,6 +112,13 @@ def test_graded_pairs_are_compared_only_within_their_query(tmp_path):
     )
 
 
+def test_a_long_graded_list_is_not_squared_and_keeps_its_first_row(tmp_path):
+    rows = [{"query": q, "document": f"{q} {n}", "score": n} for q in "ab" for n in range(50)]
+    file = str(write(tmp_path / "a.jsonl", rows))
+    splits = Splits.read(TASKS["rerank"], TaskFiles(train=file, eval=file))
+    assert max(len(each.texts) for each in splits.train) == 9 and splits.eval_rows == [1, 51]
+
+
 def test_pairs_with_a_query_each_are_ranked_by_their_scores(reranker, tmp_path):
     rows = [{"sentence1": TEXTS[n], "sentence2": TEXTS[n + 6], "score": n} for n in range(6)]
     file = write(tmp_path / "a.jsonl", rows)

@@ -56,6 +56,19 @@ def test_random_folders_get_trec_evals_scores_under_beirs_rules(tmp_path, monkey
     assert list(ours.values()) == pytest.approx(np.mean(expected, 0))
 
 
+def test_a_query_counts_once_however_many_right_documents_it_has(tmp_path):
+    rows = [
+        {"query": "a", "pos": ["x", "y", "['z']"]},
+        {"query": "b", "pos": "w"},
+        {"query": "c", "pos": []},
+    ]
+    examples = EMBED.read(str(write(tmp_path / "a.jsonl", rows)), TaskOptions(), "eval")
+    assert [each.texts[1] for each in examples] == ["x", "y", "['z']", "w"]
+    vectors = [{"embedding": np.array([[1], [x]], "f4")} for x in (4, 3, 2, 1)]
+    assert EMBED.score(examples, vectors)["mrr_at_10"] == (1 + 1 / 4) / 2
+    assert [each["rank"] for each in EMBED.stored_predictions(examples, vectors)] == [1, 1, 1, 4]
+
+
 def test_copies_of_a_document_tie_whatever_their_rounding(tmp_path):
     examples = scored(write_beir(tmp_path, {"a": "x", "b": "x"}, {"q": "y"}, test=[("q", "b", 1)]))
     vectors = [{"embedding": np.array([x], "f4")} for x in (1, 1.000001, 1)]
@@ -113,7 +126,17 @@ def test_held_out_or_sampled_queries_search_the_whole_corpus(tmp_path, names, mo
 @pytest.mark.parametrize(
     ("name", "content", "options"),
     [
-        ("a.jsonl", {"query": "q", "pos": ["a"], "neg": ["b", "c"], "neg_scores": [1, 2]}, {}),
+        (
+            "a.jsonl",
+            {
+                "query": "q",
+                "pos": ["a"],
+                "neg": ["b", "c"],
+                "neg_scores": [1, 2],
+                "neg_source": "bm25",
+            },
+            {},
+        ),
         (
             "a.jsonl",
             {"query": "q", "answer": "a", "negative_1": "b", "negative_2": "c", "negative_3": None},
@@ -143,6 +166,7 @@ def test_every_negative_is_read(tmp_path, name, content, options):
     ("name", "content", "message"),
     [
         ("a.csv", "text1,text2,score\na,b,1\nc,d,\n", "line 3: .*only one has a score"),
+        ("a.csv", "query,positive,negative,score\na,b,c,1\n", "both a score and a negative"),
         ("a.csv", "premise,hypothesis,label\na,b,0\nc,d,1\n", "classes of entailment"),
         ("a.csv", "sentence1,sentence2,label\na,b,0\nc,d,1\ne,f,2\n", "classes of entailment"),
         (

@@ -54,7 +54,8 @@ def test_the_card_of_a_continued_hub_model_names_it(toy, hub, tmp_path):
 
 
 def test_nothing_is_published_or_replaced_unasked(toy, hub, tmp_path):
-    files = {"model.onnx": b"old", "pytorch_model.bin": b"old", "notes.txt": b"mine"}
+    own = {"notes.txt", "training_config.json", "eval/config.json", "baseline.model"}
+    files = dict.fromkeys(("model.onnx", "pytorch_model.bin", "1_Pooling/config.json", *own), b"x")
     hub.repositories[NAME] = {"files": dict(files), "private": False}
     command = "export", toy.run, tmp_path / "out", f"--push={NAME}"
     with pytest.raises(InputError, match="exists and is public. Add --public"):
@@ -67,7 +68,7 @@ def test_nothing_is_published_or_replaced_unasked(toy, hub, tmp_path):
     (tmp_path / "out/private.txt").write_text("mine")
     run(*command, "--public", "--overwrite")
     exported = {file.name for file in (tmp_path / "out").iterdir()} - {"private.txt"}
-    assert hub.repositories[NAME]["files"].keys() == exported | {"notes.txt"}
+    assert hub.repositories[NAME]["files"].keys() == exported | own
 
 
 @pytest.mark.parametrize(("status", "error"), [(503, Interrupted), (403, InputError)])

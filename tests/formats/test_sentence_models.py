@@ -73,7 +73,7 @@ def test_a_width_that_was_trained_is_the_only_width(tmp_path):
     pert_jax.run(
         "embed",
         tmp_path / "run",
-        pairs(tmp_path) | {"init_from": published(tmp_path), "data.width": 8},
+        pairs(tmp_path) | {"init_from": published(tmp_path, truncate_dim=16), "data.width": 8},
     )
     run("export", tmp_path / "run", tmp_path / "out")
     assert_same_vectors(tmp_path / "run", tmp_path / "out")

@@ -111,9 +111,11 @@ class Embed(SearchTask):
     def microbatch_embeddings(self, model: Model, batch: Batch, dropout: Dropout) -> Any:
         """Adds [e, t, q] ones where a text is no negative for a query."""
         examples, texts = self.run_facts.group_shape
-        marks = jnp.zeros(1 + examples * texts * examples).at[batch["false_negatives"]].add(1)
+        size, parts = examples * texts * examples, batch["false_negatives"]
+        marks = jnp.zeros((-(-size // parts.shape[1]), parts.shape[1]))
+        marks = marks.at[batch["row_numbers"]].add(parts, mode="drop").ravel()[:size]
         found = super().microbatch_embeddings(model, batch, dropout)
-        return *found, marks[1:].reshape(examples, texts, examples)
+        return *found, marks.reshape(examples, texts, examples)
 
     def whole_batch_loss(self, embeddings: Any) -> Totals:
         vectors_etd, targets_et2, counts_et, marks_etq = embeddings
@@ -164,7 +166,10 @@ class Embed(SearchTask):
     ) -> Predictions:
         if examples[0].score is not None:
             return [{"score": self._similarity(each)} for each in predictions]
-        return ranking.summaries(*self.ranked(examples, predictions))
+        queries, ranked = self.ranked(examples, predictions)
+        found = ranking.summaries(queries, ranked)
+        by_text = {query.texts[0]: each for query, each in zip(queries, found, strict=True)}
+        return found if examples[0].role else [by_text[each.texts[0]] for each in examples]
 
     def ranked(
         self, examples: Sequence[Texts], predictions: Predictions, depth: int = ranking.DEPTH
@@ -179,7 +184,8 @@ class Embed(SearchTask):
         every, by_text = list(vectors), dict[str, np.ndarray]()
         for example, own_td in zip(examples, every, strict=True):
             by_text |= zip(example.texts[1:], own_td[1:], strict=True)
-        queries, queries_qd = files.as_queries(examples), np.stack([each[0] for each in every])
+        by_query = {x.texts[0]: own_td[0] for x, own_td in zip(examples, every, strict=True)}
+        queries, queries_qd = files.as_queries(examples), np.stack(list(by_query.values()))
         own = files.documents_of(examples), by_text.values()
         return queries, ranking.by_vectors(queries, queries_qd, *own, depth)
 
@@ -225,7 +231,7 @@ class InBatchSampler(RaggedSampler):
         self._right = np.unique(self._pairs(self.starts, self.starts + 1))
 
     def shared_arrays(self, step: np.ndarray, batch_size: int, rows: int) -> dict[str, np.ndarray]:
-        """`false_negatives` are places in [e, t, q], counted from 1 and spread over the rows."""
+        """`false_negatives` is an [e, t, q] mask, cut into numbered rows to travel with a batch."""
         slots = self.slots(step)
         queries_q = step[slots % self.size == 0]
         pairs_kq = self._pairs(queries_q, step[:, None])
@@ -233,9 +239,9 @@ class InBatchSampler(RaggedSampler):
         is_false_kq = (nearest_kq == pairs_kq) | (self._texts[step, None] == self._texts[queries_q])
         is_false_kq &= step[:, None] != queries_q + 1  # A query's own document stays.
         texts, queries = np.nonzero(is_false_kq)
-        places = np.zeros((rows, -(-batch_size * self.size * batch_size // rows)), np.int32)
-        places.flat[: len(texts)] = 1 + slots[texts] * batch_size + queries
-        return {"false_negatives": places}
+        mask = np.zeros((rows, -(-batch_size * self.size * batch_size // rows)), bool)
+        mask.flat[slots[texts] * batch_size + queries] = True
+        return {"false_negatives": mask, "row_numbers": np.arange(rows, dtype=np.int32)}
 
     def _pairs(self, queries: np.ndarray, documents: np.ndarray) -> np.ndarray:
         return self._texts[queries] * len(self._texts) + self._texts[documents]

@@ -10,7 +10,15 @@ from typing import Any
 from pert_jax.errors import InputError
 from pert_jax.finetuning import task_files
 from pert_jax.finetuning.search.collection import Collection, Grades, is_collection, titled
-from pert_jax.finetuning.task_files import EMPTY_TEXT, Split, TaskFile, id_of, wanted_split
+from pert_jax.finetuning.task_files import (
+    EMPTY_TEXT,
+    NOT_USED,
+    Fault,
+    Split,
+    TaskFile,
+    id_of,
+    wanted_split,
+)
 from pert_jax.finetuning.text_files import NUMBER, PAIRS, QUERY_PAIRS, TEXTS
 from pert_jax.reading import tables
 from pert_jax.reading.list_cells import printed_list
@@ -18,9 +26,11 @@ from pert_jax.settings.finetuning import TaskOptions
 
 _POSITIVES = ("positive", "pos", "positives", "positive_passages", "positive_ctxs")
 _PAIRS = (*itertools.product(("anchor", "query", "question"), _POSITIVES), *QUERY_PAIRS, *PAIRS)
-_NEGATIVE = re.compile(r"(?i)(hard_)?neg(ative)?s?(_?\d+|_(?!.*(id|score)s?$)(?P<of>\w+))?")
+_NEGATIVE = re.compile(r"(?i)(hard_)?neg(ative)?s?(_?\d+|_(?P<of>\w+))?")
+_DOCUMENT_WORDS = re.compile(r"(?i)(passage|ctx|text|document|doc|answer|sentence)s?(_?\d+)?")
 _SCORES = ("score", "similarity", "label", "relatedness_score")
 _ENTAILMENT_COLUMNS = (("premise", "hypothesis"), ("question", "sentence"))
+_NO_POSITIVE = Fault("rows have no right document", NOT_USED, "Remove them")
 _ID_AND_TEXT = re.compile(r"([\w.:-]*\d[\w.:-]*)\t([^\t]*)")
 
 
@@ -77,13 +87,14 @@ def documents_of(examples: Sequence[Texts]) -> Iterator[tuple[str, str]]:
 
 
 def as_queries(examples: Sequence[Texts]) -> list[Texts]:
-    """Returns each row's query alone, with the judgements of all the rows that have it."""
+    """Returns each query once and alone, with the judgements of all the rows that have it."""
     if examples[0].collection:
-        return [dataclasses.replace(x, texts=x.texts[:1], role="query") for x in examples]
+        by_id = {each.id: each for each in examples}.values()
+        return [dataclasses.replace(x, texts=x.texts[:1], role="query") for x in by_id]
     names, judged = {text: name for name, text in documents_of(examples)}, dict[str, Grades]()
     for example in examples:
         judged.setdefault(example.texts[0], {})[names[example.texts[1]]] = 1
-    return [Texts(x.texts[:1], role="query", relevant=judged[x.texts[0]]) for x in examples]
+    return [Texts((text,), role="query", relevant=grades) for text, grades in judged.items()]
 
 
 def _texts(file: TaskFile) -> Sequence[Texts]:
@@ -120,14 +131,17 @@ def rows(file: TaskFile) -> Sequence[Texts]:
                 f"{row.where}: of this row and the first, only one has a score. Give one in every "
                 "row, or in none."
             )
-        query, positives, count = row.text(first), _cell(row, second) or [""], count + 1
-        negatives = [x for key in negative_keys for x in _cell(row, key) if x.strip()]
-        if not all(map(str.strip, (query, *positives))):
+        query, positives, count = row.text(first), _cell(file, row, second), count + 1
+        negatives = [x for key in negative_keys for x in _cell(file, row, key) if x.strip()]
+        if not positives:
+            file.count(_NO_POSITIVE, row.where)
+        elif not all(map(str.strip, (query, *positives))):
             file.count(EMPTY_TEXT, row.where)
         for number, positive in enumerate(positives):
             texts = query, positive, *negatives[number :: len(positives)]
             examples.append(Texts(texts, score, id_of(row)))
     file.report(EMPTY_TEXT, count)
+    file.report(_NO_POSITIVE, count)
     if examples and score_key and not options.label_column and not file.is_predicting:
         _refuse_classes(file, (first, second), score_key, examples)
     return examples
@@ -157,18 +171,31 @@ def _columns(row: tables.Row, options: TaskOptions) -> tuple[str, str, str | Non
         return first, second, None, [row.require([name], "negative_column") for name in named]
     column = options.label_column
     score = row.require([column], "label_column") if column else row.find(_SCORES)
-    return first, second, score, [x for x in negatives if not score and x not in (first, second)]
+    negatives = [] if column else [key for key in negatives if key not in (first, second)]
+    if score and negatives:
+        raise InputError(
+            f"{row.where}: it has both a score and a negative. Set data.negative_column="
+            f"{','.join(negatives)} to train on the negatives, or data.label_column={score}."
+        )
+    return first, second, score, negatives
 
 
 @functools.lru_cache(16)
 def _negative_keys(keys: tuple[str, ...]) -> list[str]:
-    return list(filter(_NEGATIVE.fullmatch, keys))
+    """neg_title is a negative beside a title, and neg_rank is none."""
+
+    def is_document(name: str | None) -> bool:
+        is_mirrored = name in keys and not re.search("(?i)(id|score|rank|source)s?$", name or "")
+        return not name or is_mirrored or bool(_DOCUMENT_WORDS.fullmatch(name))
+
+    return [key for key in keys if (found := _NEGATIVE.fullmatch(key)) and is_document(found["of"])]
 
 
-def _cell(row: tables.Row, key: str) -> list[str]:
+def _cell(file: TaskFile, row: tables.Row, key: str) -> list[str]:
     """Returns one text or a list of them. DPR and Tevatron store each with its title."""
     value: Any = row.value(key)
-    if isinstance(value, str) and re.fullmatch(r"""(?s)\[(["'].*["'])?\]""", value.strip()):
+    is_printed = isinstance(value, str) and not file.has_records
+    if is_printed and re.fullmatch(r"""(?s)\[(["'].*["'])?\]""", value.strip()):
         value = printed_list(value, row.where)
     items = value if isinstance(value, list) else [] if value is None else [value]
     return [

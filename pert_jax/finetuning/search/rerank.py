@@ -40,6 +40,7 @@ from pert_jax.training.metrics import Scores
 _NEGATIVES, _CANDIDATES = 3, 20
 # Negatives are a random few of so many. The very best of them are often unlabelled positives.
 _NEGATIVES_FROM = 30
+_MOST_WORSE = 7  # A graded document meets so many of lower grades, or a long list would be squared.
 
 
 class Rerank(SearchTask):
@@ -75,12 +76,7 @@ class Rerank(SearchTask):
             return _graded_lists(examples, is_training) or examples
         if all(each.texts[2:] for each in examples):
             return examples if is_training else _own_lists(examples)
-        queries = list(
-            {
-                each.id if each.collection and not is_training else each.texts[0]: each
-                for each in files.as_queries(examples)
-            }.values()
-        )
+        queries = files.as_queries(examples)
         depth = _NEGATIVES_FROM if is_training else options.candidates or _CANDIDATES
         ranked = ranking.by_bm25(queries, files.documents_of(examples), depth)
         if not is_training:
@@ -204,12 +200,13 @@ def _graded_lists(examples: Sequence[Texts], is_training: bool) -> list[Texts]:
     say(f"{count:,} of {len(examples):,} pairs are compared with others of their own query.")
     if not is_training:
         return [_listed(query, grades) for query, grades in lists.items()]
-    return [
-        Texts((query, text, *(other for other in grades if grades[other] < grade)))
-        for query, grades in lists.items()
-        for text, grade in grades.items()
-        if grade
-    ]
+    rows, rng = [], random.Random(0)
+    for query, grades in lists.items():
+        for text in filter(grades.get, grades):
+            worse = [other for other in grades if grades[other] < grades[text]]
+            chosen = worse if len(worse) <= _MOST_WORSE else rng.sample(worse, _MOST_WORSE)
+            rows.append(Texts((query, text, *chosen)))
+    return rows
 
 
 def _listed(query: str, grades: dict[str, float]) -> Texts:

@@ -45,9 +45,7 @@ class SearchTask(GroupTask):
     ) -> tuple[Sequence[Texts], Sequence[Texts]]:
         """The queries that are held out of a collection search all of it."""
         train, dev = super().hold_out(examples, stratify)
-        return train, list({x.id: x for x in files.as_queries(dev)}.values()) if dev[
-            0
-        ].collection else dev
+        return train, files.as_queries(dev) if dev[0].collection else dev
 
     def describe_splits(self, by_split: Mapping[str, Sequence[Texts]]) -> None:
         train = next(iter(by_split.values()))
