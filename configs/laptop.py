@@ -15,6 +15,6 @@ def get_config() -> ConfigDict:
     # On a CPU, a larger vocabulary's logits would cost more than the layers do.
     config.data.update(vocab_size=8192, seq_len=128, lowercase=True)
     config.model.update(layers=4, hidden=192, heads=6)
-    config.train.update(steps=14_000, batch_size=32, warmup=0.02)
+    config.train.update(steps=10_000, batch_size=32, warmup=0.02)
     config.train.update(eval_every=2000, checkpoint_every=500)
     return config

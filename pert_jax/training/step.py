@@ -27,7 +27,7 @@ from pert_jax.training.schedule import Schedule
 
 HostBatch = dict[str, np.ndarray]  # This host's rows of a batch
 _MICROBATCH_TOKENS = 4096  # On a CPU more is no faster, and base would outgrow a laptop.
-_WHOLE_BATCH_BYTES = 4 << 30
+_WHOLE_BATCH_BYTES = 6 << 30
 
 
 class TrainState(NamedTuple):
