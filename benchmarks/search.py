@@ -42,7 +42,7 @@ def negative_rows(folders: Folders) -> Iterator[Row]:
         "data.eval": data,
         "data.seq_len": 128,
     }
-    keys |= {"repeats": 3, "train.eval_every": 1000}
+    keys |= {"repeats": 3, "train.epochs": 4, "train.eval_every": 1000}
 
     def scores(name: str, changes: dict[str, int]) -> list[float]:
         results = fine_tuned("embed", keys | changes, folders.work / f"negatives-{name}")

@@ -34,7 +34,7 @@ _RECIPES = {
     "multilabel": _Recipe(5e-5, 6e-4, 3, 450),
     "qa": _Recipe(3e-5, 4e-4, 2, 450),
     "word_order": _Recipe(5e-5, 6e-4, 3, 450),
-    "embed": _Recipe(5e-5, 2e-4, 1, 100),
+    "embed": _Recipe(5e-5, 2e-4, 1, 200),
     "rerank": _Recipe(1e-5, 4e-4, 1, 100),
 }
 _BASE_STEPS = 100
