@@ -1,4 +1,4 @@
-"""An encoder for two CPU cores and about two hours, with fewer parameters than BERT-Tiny.
+"""An encoder for about four hours of one CPU core, with fewer parameters than BERT-Tiny.
 
 python -m pert_jax.train --config=configs/laptop.py --config.data.source=corpus/
 """
