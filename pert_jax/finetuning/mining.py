@@ -1,7 +1,6 @@
 """Hard negatives for an embedding model: wrong documents that the starting model finds."""
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 
 from pert_jax.errors import InputError
@@ -55,9 +54,7 @@ def _mined(
     spec = dataclasses.replace(start.spec, seq_len=data.seq_len, options=vars(options))
     predictor = Predictor(dataclasses.replace(start, spec=spec))
     assert isinstance(predictor.task, Embed)
-    queries = files.as_queries(rows)
-    documents = (Texts((x,), None, key, "document") for key, x in files.documents_of(rows))
-    texts = Spool(itertools.chain(queries, documents))
+    texts = files.with_documents(files.as_queries(rows), rows)
     found = zip(*predictor.task.ranked(texts, Spool(predictor.stream(texts))), strict=True)
     return {query.texts[0]: guarded(query, ids, count) for query, ids in found}
 

@@ -22,6 +22,12 @@ _SHARED_TARGETS = 4096  # Texts with the same label and length share one array.
 _MOST_LISTED, _LIKELIEST = 1000, 20  # With more labels, a run lists only the likeliest.
 
 
+def pooled_logits(model: Model, batch: Batch, dropout: Dropout) -> jax.Array:
+    """A packed sequence has several texts, so every token gets logits. Only first ones are read."""
+    pooled_bnd = model.encoder.pool(model.encode(batch, dropout), batch["segment_ids"])
+    return model.head(pooled_bnd, dropout.fork(1))
+
+
 class TextTask(Task):
     transformers_class = SEQUENCES
     own_keys: ClassVar[tuple[str, ...]] = ("data.truncation", "data.unlabelled")
@@ -74,9 +80,7 @@ class TextTask(Task):
         return LazyFeatures(texts.lengths, feature)
 
     def logits(self, model: Model, batch: Batch, dropout: Dropout = NO_DROPOUT) -> jax.Array:
-        # A packed sequence has several texts, so every token gets logits. Only first ones are read.
-        pooled_bnd = model.encoder.pool(model.encode(batch, dropout), batch["segment_ids"])
-        return model.head(pooled_bnd, dropout.fork(1))
+        return pooled_logits(model, batch, dropout)
 
     def listed_scores(self, probabilities: np.ndarray) -> dict[str, float]:
         """Returns one prediction's probabilities by label."""

@@ -57,13 +57,18 @@ def _chunk(
     return start, rows_cd, logits(queries_bkd, rows_cd, bias_c)
 
 
+def _in_chunk(answers_bk: jax.Array, first: jax.Array, start: jax.Array) -> jax.Array:
+    """Returns each answer's place in the chunk. One in the overlap belongs to the chunk before."""
+    return jnp.where(answers_bk < first, -1, answers_bk - start)
+
+
 @jax.custom_vjp
 def _chunked_summary(
     queries_bkd: jax.Array, matrix_vd: jax.Array, bias_v: jax.Array, answers_bk: jax.Array
 ) -> Arrays:
     def summarise(first: jax.Array) -> Arrays:
         start, _, logits_bkc = _chunk(first, queries_bkd, matrix_vd, bias_v)
-        return _summary(logits_bkc, jnp.where(answers_bk < first, -1, answers_bk - start))
+        return _summary(logits_bkc, _in_chunk(answers_bk, first, start))
 
     totals, owns, rivals = jax.lax.map(summarise, jnp.arange(0, len(matrix_vd), _CHUNK))
     return jax.nn.logsumexp(totals, 0), owns.sum(0), rivals.max(0)
@@ -84,9 +89,7 @@ def _backward(kept: Arrays, cotangents: Arrays) -> tuple[jax.Array | None, ...]:
 
     def add_chunk(gradients: Arrays, first: jax.Array) -> tuple[Arrays, None]:
         start, rows_cd, logits_bkc = _chunk(first, *weights)
-        is_answer_bkc = jnp.where(answers_bk < first, -1, answers_bk - start)[
-            ..., None
-        ] == jnp.arange(_CHUNK)
+        is_answer_bkc = _in_chunk(answers_bk, first, start)[..., None] == jnp.arange(_CHUNK)
         slopes_bkc = cotangents[0][..., None] * jnp.exp(logits_bkc - total_bk[..., None])
         slopes_bkc += jnp.where(is_answer_bkc, cotangents[1][..., None], 0)
 

@@ -30,7 +30,6 @@ from pert_jax.model.attention import MASKED
 from pert_jax.model.dropout import NO_DROPOUT, Dropout
 from pert_jax.model.layers import segment_means
 from pert_jax.model.model import Batch, Heads, Model
-from pert_jax.runtime.spool import Spool
 from pert_jax.settings.finetuning import TaskOptions
 from pert_jax.training.criterion import Totals, cross_entropy, total
 from pert_jax.training.metrics import Scores
@@ -58,10 +57,7 @@ class Embed(SearchTask):
         self, examples: Sequence[Texts], options: TaskOptions, is_training: bool
     ) -> Sequence[Texts]:
         """A collection's documents follow its queries."""
-        if not examples[0].role:
-            return examples
-        documents = (Texts((x,), None, key, "document") for key, x in files.documents_of(examples))
-        return Spool(itertools.chain(examples, documents))
+        return files.with_documents(examples, examples) if examples[0].role else examples
 
     def inherited_options(self, options: TaskOptions, start: Mapping[str, Any]) -> TaskOptions:
         found: dict[str, Any] = {

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from pert_jax.errors import InputError
@@ -22,6 +22,7 @@ from pert_jax.finetuning.task_files import (
 from pert_jax.finetuning.text_files import NUMBER, PAIRS, QUERY_PAIRS, TEXTS
 from pert_jax.reading import tables
 from pert_jax.reading.list_cells import printed_list
+from pert_jax.runtime.spool import Spool
 from pert_jax.settings.finetuning import TaskOptions
 
 _POSITIVES = ("positive", "pos", "positives", "positive_passages", "positive_ctxs")
@@ -61,8 +62,7 @@ def read(name: str, options: TaskOptions, split: Split) -> Sequence[Texts]:
     queries = collection.queries(wanted_split(name, split))
     if split != "train":
         return [Texts((x,), None, key, "query", y, collection) for key, (x, y) in queries.items()]
-    wanted = {key for _, grades in queries.values() for key in grades}
-    text_of = {key: text for key, text in collection.documents() if key in wanted}
+    text_of = texts_by_id(collection.documents(), (grades for _, grades in queries.values()))
     return [
         Texts((query, text_of[document]), None, key, "", grades, collection)
         for key, (query, grades) in queries.items()
@@ -84,6 +84,20 @@ def documents_of(examples: Sequence[Texts]) -> Iterator[tuple[str, str]]:
         for place, text in enumerate(example.texts[1:]):
             names.setdefault(text, f"{number} negative {place}" if place else str(number))
     yield from ((name, text) for text, name in names.items())
+
+
+def texts_by_id(
+    documents: Iterable[tuple[str, str]], id_lists: Iterable[Iterable[str]]
+) -> dict[str, str]:
+    """Keeps only the documents that are listed, because a corpus may be larger than memory."""
+    wanted = set(itertools.chain.from_iterable(id_lists))
+    return {key: text for key, text in documents if key in wanted}
+
+
+def with_documents(queries: Sequence[Texts], examples: Sequence[Texts]) -> Sequence[Texts]:
+    """Returns the queries, and then each document that `examples` search, as texts to embed."""
+    documents = (Texts((text,), None, key, "document") for key, text in documents_of(examples))
+    return Spool(itertools.chain(queries, documents))
 
 
 def as_queries(examples: Sequence[Texts]) -> list[Texts]:

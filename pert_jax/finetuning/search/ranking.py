@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import scipy.sparse
+import scipy
 
 from pert_jax.finetuning.search.files import Texts
 from pert_jax.runtime.spool import CHUNK_SIZE, chunked

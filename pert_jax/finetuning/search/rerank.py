@@ -26,6 +26,7 @@ from pert_jax.finetuning.search.files import Texts
 from pert_jax.finetuning.search.task import SearchTask, cosent_loss, with_negatives
 from pert_jax.finetuning.task import Feature, Features, Logits, Predictions, Sampler, strings_in
 from pert_jax.finetuning.task_files import Split
+from pert_jax.finetuning.text_task import pooled_logits
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.attention import MASKED
 from pert_jax.model.dropout import NO_DROPOUT, Dropout
@@ -112,8 +113,7 @@ class Rerank(SearchTask):
         return {"head": LinearHead(size, 1, rngs)}
 
     def logits(self, model: Model, batch: Batch, dropout: Dropout = NO_DROPOUT) -> jax.Array:
-        pooled_bnd = model.encoder.pool(model.encode(batch, dropout), batch["segment_ids"])
-        return model.head(pooled_bnd, dropout.fork(1))
+        return pooled_logits(model, batch, dropout)
 
     def batch_loss(self, vectors: jax.Array, targets: jax.Array, is_example: jax.Array) -> Totals:
         """A softmax over a row's documents must pick the first. The logits' scale is left free."""
@@ -160,8 +160,7 @@ def candidate_lists(
     examples: Sequence[Texts], queries: Sequence[Texts], ranked: Sequence[Sequence[str]]
 ) -> list[Texts]:
     """Gives each query the texts of its `ranked` ids, from the documents of `examples`."""
-    wanted = {key for ids in ranked for key in ids}
-    text_of = {key: text for key, text in files.documents_of(examples) if key in wanted}
+    text_of = files.texts_by_id(files.documents_of(examples), ranked)
     return [
         dataclasses.replace(
             x, texts=(x.texts[0], *(text_of[y] for y in ids)), candidates=tuple(ids)

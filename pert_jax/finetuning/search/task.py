@@ -72,8 +72,7 @@ def with_negatives(
     """Gives `count` negatives to each row that has none. A query's rows take turns at its ids."""
     queries = dict.fromkeys(each.texts[0] for each in examples if not each.texts[2:])
     ids = {query: candidates_of(query) for query in queries}
-    wanted = {key for each in ids.values() for key in each}
-    text_of = {key: text for key, text in files.documents_of(examples) if key in wanted}
+    text_of = files.texts_by_id(files.documents_of(examples), ids.values())
     right = {each.texts[:2] for each in examples}  # A copy of a right document has another id.
     pools = {x: [text_of[key] for key in ids[x] if (x, text_of[key]) not in right] for x in ids}
     found = []
