@@ -16,7 +16,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.measuring import Folders
-from pert_jax.data.workers import core_count
 from pert_jax.errors import InputError
 from pert_jax.runtime import allocator, command
 
@@ -41,6 +40,8 @@ _BENCHMARKS = {  # Each is imported only when it runs, since some need PyTorch.
     "defaults-six-layers": "defaults:six_layer_rows",
     "embed-trainer": "serving:trainer_rows",
     "negatives": "search:negative_rows",
+    "search-scifact": "search_gain:scifact_rows",
+    "search-nfcorpus": "search_gain:nfcorpus_rows",
     "search-steps": "search:step_rows",
     "search-memory": "search:memory_rows",
     "order-score": "word_order:pretrained_rows",
@@ -80,6 +81,8 @@ def main(argv: Sequence[str]) -> None:
     folders = Folders(Path(arguments.data or "").resolve(), arguments.out.resolve())
     folders.work.mkdir(parents=True, exist_ok=True)
 
+    # These start threads, so they must follow the allocator's setting.
+    from pert_jax.data.workers import core_count
     from pert_jax.training import hosts
 
     hosts.start("cpu")

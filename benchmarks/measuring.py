@@ -13,6 +13,8 @@ from pert_jax.settings.pretraining import PretrainSettings
 VOCABULARIES = {"en": "bert-base-uncased", "zh": "bert-base-chinese"}
 TUNED_RATES = {"tiny:fast": 1.5e-3, "tiny:modern": 3e-3}
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 # STS-B's files have no header.
 STSB_COLUMNS = {"data.text_column": "1", "data.pair_column": "2", "data.label_column": "3"}
 

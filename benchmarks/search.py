@@ -12,17 +12,14 @@ from typing import Any
 import numpy as np
 
 import pert_jax
-from benchmarks.measuring import BERT_TINY, Folders, Row
+from benchmarks.measuring import BERT_TINY, EMBEDDER, RERANKER, Folders, Row
 from benchmarks.training_runs import fine_tuned, seeds_row
 from pert_jax.data.workers import core_count
 from pert_jax.finetuning.search.files import Texts
 from pert_jax.finetuning.tasks import TASKS
 from pert_jax.settings.finetuning import TaskOptions
 
-_MODELS = {  # With their default batches
-    "embed": ("sentence-transformers/all-MiniLM-L6-v2", 32),
-    "rerank": ("cross-encoder/ms-marco-MiniLM-L6-v2", 8),
-}
+_MODELS = {"embed": (EMBEDDER, 32), "rerank": (RERANKER, 8)}  # With their default batches
 _STEPS, _PAIRS = 5, 40_000
 # getrusage would count the memory of this process too, from before the child began.
 _EVALUATE = """

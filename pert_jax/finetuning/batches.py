@@ -18,6 +18,8 @@ _NARROWEST = 32
 _STEPS_PLANNED = 10_000
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 2048, 16_384  # In each device's batch, when predicting
 _GLOBAL_TOKENS = 1 << 18  # Every device holds the outputs of all, so many devices take fewer each.
+# On a CPU, rows that leave room are cut to a number of eighths, if enough repay a compilation.
+_WIDTHS, _FEWEST_OF_A_WIDTH = 8, 8
 
 
 def training_batches(
@@ -88,10 +90,15 @@ def outputs(
     tokens = _CPU_TOKENS if is_cpu(mesh) else most_tokens
     # Two heights and a few widths bound the number of compilations.
     height = mesh.size * (1 if len(rows) <= 2 * mesh.size else max(tokens // width, 1))
-    parts = [rows[start : start + height] for start in range(0, len(rows), height)]
-    most = 1 << (max(sum(map(len, part)) for part in parts) - 1).bit_length()
+    fewest = _FEWEST_OF_A_WIDTH * height if is_cpu(mesh) else len(rows)
+    parts = [
+        (own[start : start + height], own_width)
+        for own_width, own in by_width(rows, lengths, width, fewest).items()
+        for start in range(0, len(own), height)
+    ]
+    most = 1 << (max(sum(map(len, part)) for part, _ in parts) - 1).bit_length()
 
-    def start(part: list[list[int]]) -> tuple[jax.Array, list[int]]:
+    def start(part: list[list[int]], width: int) -> tuple[jax.Array, list[int]]:
         """Returns a result that is on its way, and the place in it of each feature."""
         batch = _collate([[features[n] for n in row] for row in part], height, width, mesh)
         del batch["targets"]
@@ -107,17 +114,34 @@ def outputs(
         return result, firsts
 
     found: dict[int, np.ndarray] = {}
-    upcoming = start(parts[0])
-    with Progress("encode", "sequences", len(rows)) as progress:
-        for done, part in enumerate(parts):
+    upcoming = start(*parts[0])
+    with Progress("encode", "batches", len(parts)) as progress:
+        for done, (part, _) in enumerate(parts):
             result, firsts = upcoming
             if done + 1 < len(parts):  # The devices work on it while this one is fetched and split.
-                upcoming = start(parts[done + 1])
+                upcoming = start(*parts[done + 1])
             values = np.asarray(result, np.float32).reshape(-1, *result.shape[2:])
             for number, first in zip(itertools.chain(*part), firsts, strict=True):
                 found[number] = values[first : first + (1 if first_only else lengths[number])]
-            progress.update(done * height + len(part))
+            progress.update(done + 1)
     return [found[number] for number in range(len(features))]
+
+
+def by_width(
+    rows: list[list[int]], lengths: np.ndarray, width: int, fewest: int
+) -> dict[int, list[list[int]]]:
+    """Groups rows by the width that they need. A group of `fewest` or less joins a wider one.
+
+    Texts that are longer than half a row cannot share it, so a third of it may be padding.
+    """
+    unit = -(-width // _WIDTHS)
+    needs = [min(-(-int(lengths[row].sum()) // unit) * unit, width) for row in rows]
+    groups, waiting = dict[int, list[list[int]]](), list[list[int]]()
+    for need in sorted(set(needs)):
+        waiting += (row for row, own in zip(rows, needs, strict=True) if own == need)
+        if len(waiting) > fewest:
+            groups[need], waiting = waiting, []
+    return groups | ({width: waiting} if waiting else {})
 
 
 @jax.jit

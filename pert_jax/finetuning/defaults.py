@@ -7,7 +7,6 @@ from pert_jax.finetuning.task import Task
 from pert_jax.model.architecture import Architecture
 from pert_jax.settings.common import TrainSettings
 
-_USUAL_BATCH = 32  # The rates below are for this batch.
 _BASE_SIZE, _TINY_SIZE = 12 * 768, 2 * 128  # Layers times width
 _MOST_EVALUATIONS = 10
 # At the small end, a model that was pretrained briefly has more to learn and less to lose.
@@ -24,6 +23,7 @@ class _Recipe:
     tiny_epochs: int = 0  # A model of BERT-Tiny's size takes these, if they are more.
     # A published model between the two sizes takes twice the epochs, up to so many steps.
     steps_between: int = 0
+    batch_size: int = 32  # The rates and the steps are for this batch.
 
 
 _RECIPES = {
@@ -35,7 +35,7 @@ _RECIPES = {
     "qa": _Recipe(3e-5, 4e-4, 2, 450),
     "word_order": _Recipe(5e-5, 6e-4, 3, 450),
     "embed": _Recipe(5e-5, 2e-4, 1, 200),
-    "rerank": _Recipe(1e-5, 4e-4, 1, 100),
+    "rerank": _Recipe(1e-5, 2e-4, 1, 100, batch_size=8),
 }
 _BASE_STEPS = 100
 
@@ -51,7 +51,7 @@ def completed(
     recipe = next((_RECIPES[name] for name in names if name in _RECIPES), _RECIPES["classify"])
     # It is 0 for a base model and 1 for BERT-Tiny, on a logarithmic scale.
     smallness = math.log(_BASE_SIZE / (config.layers * config.hidden), _BASE_SIZE / _TINY_SIZE)
-    batch = train.batch_size / _USUAL_BATCH
+    batch = train.batch_size / recipe.batch_size
     if train.learning_rate is None:
         if smallness > 0:
             tiny_rate = recipe.tiny_rate if is_published else _OWN_TINY_RATE
@@ -71,9 +71,14 @@ def completed(
     return train
 
 
-def evaluation_period(steps: int, steps_per_epoch: int) -> int:
-    """Many short epochs would spend most of the run on dev."""
-    return math.ceil(steps / steps_per_epoch / _MOST_EVALUATIONS) * steps_per_epoch
+def evaluation_period(steps: int, steps_per_epoch: int, dev_epochs: float = 0) -> int:
+    """Many short epochs, or a large corpus to search, would spend most of the run on dev.
+
+    Dev has `dev_epochs` times an epoch's tokens. Scoring a token costs a third of training on it,
+    so this keeps dev to half of the training's time.
+    """
+    epochs = steps / steps_per_epoch
+    return math.ceil(max(epochs / _MOST_EVALUATIONS, 2 * dev_epochs / 3)) * steps_per_epoch
 
 
 def _between(at_base: float, at_tiny: float, smallness: float) -> float:

@@ -20,7 +20,7 @@ from pert_jax.finetuning.task import Examples, Features, Sampler, Task
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.dropout import Dropout
 from pert_jax.model.family import ENCODER
-from pert_jax.model.model import Batch, Heads, Model
+from pert_jax.model.model import ENCODER_INPUTS, Batch, Heads, Model
 from pert_jax.runtime.spool import chunked
 from pert_jax.training.criterion import Totals
 
@@ -36,6 +36,7 @@ class GroupTask(Task):
     transformers_class = ENCODER
     reads_first_token = True
     needs_whole_batch = True
+    token_arrays = (*ENCODER_INPUTS, "targets", "slots")
 
     @abc.abstractmethod
     def batch_loss(self, vectors: jax.Array, targets: jax.Array, is_example: jax.Array) -> Totals:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from pert_jax.data.sampling import train_tokenizer
 from pert_jax.errors import InputError
 from pert_jax.evaluators import Evaluator, as_hooks
-from pert_jax.finetuning import defaults
 from pert_jax.finetuning.mining import with_mined_negatives
 from pert_jax.finetuning.predicting import Predictor, json_line, with_inputs
 from pert_jax.finetuning.results import (
@@ -175,8 +174,7 @@ class Finetuning:
     def _completed(self, asked: FinetuneSettings, seq_len: int) -> FinetuneSettings:
         train = self.data.completed(asked.train, self.start.is_published)
         if train.steps != asked.train.steps and not (train.eval_every or asked.patience):
-            period = defaults.evaluation_period(train.steps, self.data.steps_per_epoch(train))
-            train = dataclasses.replace(train, eval_every=period)
+            train = dataclasses.replace(train, eval_every=self.data.evaluation_period(train))
         if asked.learning_rates:
             train = dataclasses.replace(train, learning_rate=asked.train.learning_rate)
         found = dataclasses.replace(asked, train=train, best_score=self.main_score.name)

@@ -109,6 +109,12 @@ class Featurised:
         config, examples = self.spec.architecture, self.sampler.count
         return defaults.completed(train, self.task, config, examples, is_published)
 
+    def evaluation_period(self, train: TrainSettings) -> int:
+        dev, epoch = (
+            lengths_of(x).sum() for x in (self.eval_features, self.training_features(0, 0))
+        )
+        return defaults.evaluation_period(train.steps, self.steps_per_epoch(train), dev / epoch)
+
     def fingerprint(self, seed: int) -> str:
         digest = hashlib.sha256(json.dumps(self.spec.labels).encode())
         splits = self.training_features(seed, 0), self.eval_features

@@ -4,7 +4,8 @@ Both functions return the gradient of the summed loss, with the totals of all de
 divides by the number of targets. `all_sum` adds a value up over the devices.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +16,8 @@ from pert_jax.model.model import Batch, Params
 from pert_jax.training.criterion import Totals
 
 AllSum = Callable[[Any], Any]
+# Each width is compiled. Texts under half a row share one, so only an empty row is that short.
+_EIGHTHS = (1, 5, 6, 7, 8)
 
 
 def accumulated_gradients(
@@ -39,10 +42,12 @@ def cached_gradients(
     batch: Batch,
     count: int,
     all_sum: AllSum,
+    cut: Sequence[str] = (),
 ) -> tuple[Params, Totals]:
     """Gradient caching (Gao et al. 2021), for a `loss` of the whole batch's embeddings.
 
     Each microbatch runs once for the loss, and again to take its cotangents back to the weights.
+    Its [batch, tokens, ...] arrays that `cut` names lose the padding that all its rows end in.
     """
 
     def forward(microbatch: Batch) -> tuple[Any, Callable[[Any], tuple[Params]]]:
@@ -53,12 +58,31 @@ def cached_gradients(
         cotangents, totals = _grad(loss)(all_sum(embeddings))
         return backward(cotangents)[0], totals
     shapes = jax.eval_shape(embed, params, batch)
-    embeddings, _ = _sum_over_microbatches(lambda x: (embed(params, x), {}), shapes, batch, count)
-    cotangents, totals = _grad(loss)(all_sum(embeddings))
-    gradients, _ = _sum_over_microbatches(
-        lambda x: (forward(x)[1](cotangents)[0], {}), params, batch, count
-    )
-    return gradients, totals
+    if cut:  # Rows of like lengths then share a microbatch.
+        order = jnp.argsort((batch["segment_ids"] > 0).sum(1), descending=True)
+        batch = {name: x[order] for name, x in batch.items()}
+
+    def summed(function: Callable[[Batch], Any], like: Any) -> Any:
+        return _sum_over_microbatches(
+            lambda x: (_without_padding(function, x, cut), {}), like, batch, count
+        )[0]
+
+    cotangents, totals = _grad(loss)(all_sum(summed(functools.partial(embed, params), shapes)))
+    return summed(lambda x: forward(x)[1](cotangents)[0], params), totals
+
+
+def _without_padding(function: Callable[[Batch], Any], batch: Batch, cut: Sequence[str]) -> Any:
+    """Runs `function` at the least width that holds every row. Its dropout follows that width."""
+    if not cut:
+        return function(batch)
+
+    def at_width(width: int) -> Any:
+        return function({name: x[:, :width] if name in cut else x for name, x in batch.items()})
+
+    is_used_n = (batch["segment_ids"] > 0).any(0)
+    widths = [len(is_used_n) * eighths // 8 for eighths in _EIGHTHS]
+    narrowest = sum(is_used_n[width:].any().astype(int) for width in widths)
+    return jax.lax.switch(narrowest, [functools.partial(at_width, width) for width in widths])
 
 
 def _grad(

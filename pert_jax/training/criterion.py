@@ -27,6 +27,8 @@ class Criterion(abc.ABC):
     transformers_class: ClassVar[str] = ENCODER  # An export loads as this kind of model.
     own_keys: ClassVar[tuple[str, ...]] = ()  # Config keys that only some criteria read
     needs_whole_batch: ClassVar[bool] = False  # As when the other rows are a row's negatives
+    # With `needs_whole_batch`: all its [batch, tokens, ...] arrays, if their padding may be cut off
+    token_arrays: ClassVar[tuple[str, ...]] = ()
     labels: tuple[str, ...] = ()  # The names of a classifier's outputs
 
     @abc.abstractmethod

@@ -27,7 +27,9 @@ from pert_jax.training.schedule import Schedule
 
 HostBatch = dict[str, np.ndarray]  # This host's rows of a batch
 _MICROBATCH_TOKENS = 4096  # On a CPU more is no faster, and base would outgrow a laptop.
-_WHOLE_BATCH_BYTES = 6 << 30
+# These are the kept activations. On a CPU, the step's whole memory is up to four times as much.
+_WHOLE_BATCH_BYTES, _WHOLE_CPU_BATCH_BYTES = 6 << 30, 2 << 30
+_LONGEST_UNCUT = 256  # Such rows are packed too tightly to repay more compilations.
 
 
 class TrainState(NamedTuple):
@@ -173,8 +175,9 @@ class Trainer:
 
         if criterion.needs_whole_batch:
             embed = functools.partial(call, criterion.microbatch_embeddings)
-            loss = criterion.whole_batch_loss
-            return cached_gradients(embed, loss, trainable, batch, microbatches, all_sum)
+            is_cut = self._cuts_padding(batch["input_ids"].shape[1])
+            loss, cut = criterion.whole_batch_loss, criterion.token_arrays if is_cut else ()
+            return cached_gradients(embed, loss, trainable, batch, microbatches, all_sum, cut)
         own_loss = functools.partial(call, criterion.loss)
         return accumulated_gradients(
             own_loss, criterion.minimised, trainable, batch, microbatches, all_sum
@@ -227,14 +230,20 @@ class Trainer:
 
     def microbatch_size(self, length: int) -> int:
         size = self.settings.microbatch_size * max(self._full_length // length, 1)
-        usual = max(_MICROBATCH_TOKENS // length, 1)
+        # The fewer rows a microbatch has, the more of their padding can be cut.
+        usual = max(_MICROBATCH_TOKENS // (2 if self._cuts_padding(length) else 1) // length, 1)
         return min(size or usual, usual) if meshes.is_cpu(self.mesh) else size or usual
+
+    def _cuts_padding(self, length: int) -> bool:
+        is_allowed = bool(self.criterion.token_arrays)
+        return is_allowed and meshes.is_cpu(self.mesh) and length > _LONGEST_UNCUT
 
     def accumulation_steps(self, batch_size: int, length: int) -> int:
         if self.criterion.needs_whole_batch and not self.settings.microbatch_size:
             # In microbatches such a loss takes two forward passes, so one is worth more memory.
             values = self.model.family.activations(length, False, self.settings.remat)
-            if 4 * values * length * batch_size / self.mesh.size <= _WHOLE_BATCH_BYTES:
+            most = _WHOLE_CPU_BATCH_BYTES if meshes.is_cpu(self.mesh) else _WHOLE_BATCH_BYTES
+            if 4 * values * length * batch_size / self.mesh.size <= most:
                 return 1
         return -(-batch_size // (self.mesh.size * self.microbatch_size(length)))
 

@@ -9,7 +9,7 @@ from toy_runs import CHOICES, INPUTS, flags, metrics, run, weights
 
 import pert_jax
 from pert_jax.errors import InputError, LearntNothing
-from pert_jax.finetuning.defaults import completed
+from pert_jax.finetuning.defaults import completed, evaluation_period
 from pert_jax.finetuning.tasks import TASKS
 from pert_jax.finetuning.text_files import Text
 from pert_jax.model.architecture import Architecture
@@ -50,6 +50,11 @@ def test_a_base_model_keeps_the_published_recipe_and_a_small_one_gets_more(task,
 
 def test_a_six_layer_classifier_takes_more_epochs_only_on_a_small_set():
     assert [worked_out("classify", 6, 384, x).steps for x in (5000, 32_000)] == [942, 3000]
+
+
+def test_dev_is_scored_each_epoch_unless_it_would_outweigh_the_training():
+    periods = [evaluation_period(600, 100, dev_epochs) for dev_epochs in (0.1, 1, 6)]
+    assert periods == [100, 100, 400] and evaluation_period(600, 20, 0.1) == 60
 
 
 def test_the_plain_command_learns_says_what_it_chose_and_keeps_it(toy, tmp_path, capsys):

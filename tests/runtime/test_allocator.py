@@ -25,3 +25,12 @@ print((libc.sbrk(0) - start) >> 20)
 def test_the_heap_keeps_more_than_two_freed_gigabytes():
     kept_megabytes = int(subprocess.check_output([sys.executable, "-c", KEPT_MEGABYTES]))
     assert kept_megabytes > 3000
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="It counts threads in /proc.")
+def test_no_thread_starts_before_a_command_can_tune_the_allocator():
+    """An earlier thread has an arena of its own, in which every step maps its memory anew."""
+    commands = ("train", "finetune", "evaluate", "compare", "study")
+    modules = ", ".join(["benchmarks.__main__", *(f"pert_jax.{name}" for name in commands)])
+    code = f"import os, {modules}; print(len(os.listdir('/proc/self/task')))"
+    assert int(subprocess.check_output([sys.executable, "-c", code])) == 1
