@@ -20,7 +20,7 @@ from pert_jax.runtime import storage
 from pert_jax.settings.finetuning import FinetuneSettings, TaskOptions
 from pert_jax.settings.loading import load as load_settings
 
-_CANDIDATES = 20  # The reranker orders so many of the embedder's documents.
+_CANDIDATES = 10  # The reranker orders so many of the embedder's documents.
 _COMPARED_QUERIES = 2
 Ranked = list[list[str]]  # The ids of each query's documents
 

@@ -45,7 +45,7 @@ def matching_rows(folders: Folders) -> Iterator[Row]:
 
 
 def laptop_rows(folders: Folders) -> Iterator[Row]:
-    """It trains for a seventh of the config's steps."""
+    """It trains for a twelfth of the config's steps."""
     keys = {"data.source": f"{folders.corpus('en')}*/*", "train.steps": 1400}
     run = str(folders.work / "laptop-run")
     last = final_scores(load_settings(PretrainSettings, "laptop", keys), run)

@@ -11,10 +11,11 @@ from pert_jax.config import apply_variant, pretraining_config
 def get_config() -> ConfigDict:
     config = apply_variant(pretraining_config(), "modern")
     config.objective = "perlm+mlm"
-    config.mlm.rate = 0.3  # As in ModernBERT's recipe
-    # On a CPU, a larger vocabulary's logits would cost more than the layers do.
-    config.data.update(vocab_size=8192, seq_len=128, lowercase=True)
-    config.model.update(layers=4, hidden=192, heads=6)
-    config.train.update(steps=10_000, batch_size=32, warmup=0.02)
+    # On a CPU, the whole vocabulary's logits would cost more than the layers do.
+    config.mlm.update(rate=0.3, sampled_tokens=512)
+    config.matching.weight = 1.0
+    config.data.update(vocab_size=16_000, seq_len=128, lowercase=True)
+    config.model.update(layers=4, hidden=192, heads=6, init="counts")
+    config.train.update(steps=17_000, batch_size=32, warmup=0.02, vector_rate_factor=8.0)
     config.train.update(eval_every=2000, checkpoint_every=500)
     return config

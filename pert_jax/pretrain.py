@@ -8,7 +8,8 @@ from typing import Protocol
 
 from jax.sharding import Mesh
 
-from pert_jax.data.corpus import CORPUS_FOLDER, PackedCorpus, open_corpus, token_entropy
+from pert_jax.data.corpus import CORPUS_FOLDER, PackedCorpus, open_corpus
+from pert_jax.data.counting import sampled_counts
 from pert_jax.data.phases import Curriculum, Phase, continued
 from pert_jax.evaluators import Evaluator, as_hooks
 from pert_jax.formats.model import ModelSpec
@@ -147,7 +148,7 @@ def make_run(
     tokenizer, sequences = corpus.tokenizer(), corpus.full_length
     config = start.architecture(tokenizer)
     spec = start.with_pooling(_spec(settings, objective, config, start.trained_positions))
-    objective = objective.with_token_entropy(token_entropy(sequences))
+    objective = objective.with_token_counts(sampled_counts(sequences, config.vocab_size))
     trainer = make_trainer(settings, objective, config, phases[-1].last_step, mesh)
     first_weights = trainer.model, spec, tokenizer, settings.seed, sequences
     run = Run(

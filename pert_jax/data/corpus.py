@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import scipy
 
 from pert_jax.data import packing, preparation, sequences, store
 from pert_jax.data.phases import Pairs, Phase
@@ -20,7 +19,7 @@ from pert_jax.tokenization.languages import languages_of
 from pert_jax.tokenization.tokenizer import Tokenizer
 
 CORPUS_FOLDER = "corpus"  # A run's further sources are in corpus-2, corpus-3 and so on.
-_ENTROPY_TOKENS, _LANGUAGE_ROWS = 1 << 19, 200
+_LANGUAGE_ROWS = 200
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,14 +29,6 @@ class PackedSource:
     store: Store
     train: dict[int, PackedSequences]  # The key is a phase's sequence length.
     eval: PackedSequences  # It has the full length, and is empty if no document could be held out.
-
-
-def token_entropy(corpus: Sequences) -> float:
-    """Returns the loss of guessing each token by its frequency, estimated from a sample."""
-    count = min(len(corpus), _ENTROPY_TOKENS // corpus.seq_len)
-    packed = next(corpus.batches(0, count))
-    _, counts = np.unique(packed[packed & store.TEXT > 0] & store.ID_MASK, return_counts=True)
-    return round(float(scipy.stats.entropy(counts)), 3)
 
 
 class PackedCorpus:

@@ -69,6 +69,17 @@ class VocabularyHead(TransformHead):
         queries_bkd = self.transform(hidden_bkd)
         return vocabulary.scores(queries_bkd, *self._output_layer(embeddings_vd), answers_bk)
 
+    def sampled_losses(
+        self,
+        hidden_bkd: jax.Array,
+        embeddings_vd: jax.Array,
+        answers_bk: jax.Array,
+        *sample: jax.Array,
+    ) -> jax.Array:
+        """Estimates the [b, k] cross-entropies from a `vocabulary.sample`."""
+        queries_bkd, weights = self.transform(hidden_bkd), self._output_layer(embeddings_vd)
+        return vocabulary.sampled_losses(queries_bkd, *weights, answers_bk, *sample)
+
     def _output_layer(self, embeddings_vd: jax.Array) -> tuple[jax.Array, jax.Array]:
         matrix_vd = embeddings_vd if self.is_tied else self.decoder.kernel[...].T
         return matrix_vd, self.bias[...] if self.has_bias else jnp.zeros(len(matrix_vd))

@@ -7,9 +7,11 @@ import numpy as np
 from flax import traverse_util
 
 from pert_jax.model.family import Path
-from pert_jax.model.heads import TransformHead
+from pert_jax.model.heads import TransformHead, VocabularyHead
 from pert_jax.model.layers import INITIAL_SCALE, TRUNCATED_NORMAL
 from pert_jax.model.model import ModelDef, Params, shapes_of
+
+_COUNTED_SHARE, _COUNTED_GAIN = 0.95, 10  # The share is of the embeddings' variance.
 
 
 def initial_params(model: ModelDef, seed: int, given: Params | None = None) -> Params:
@@ -46,13 +48,46 @@ def fresh_params(
     unlearning that would wreck the positions that the other heads rely on.
     """
     params = initial_params(model, seed, given)
-    if init == "neighbour":
+    if init != "bert":
         layer = params["encoder"]["layers"].get(str(supervised_layer))
         last = np.s_[:, -(model.config.hidden // model.config.heads) :]
         random = {name: layer[name]["kernel"][last].copy() for name in ("query", "key") if layer}
         model.family.attend_to_neighbours(params["encoder"], seq_len)
         for name, columns in random.items():
             layer[name]["kernel"][last] = columns
+    return params
+
+
+def counted_params(
+    model: ModelDef,
+    seed: int,
+    seq_len: int,
+    counts_v: np.ndarray,
+    vectors_vw: np.ndarray,
+    supervised_layer: int | None = None,
+) -> Params:
+    """`model.init=counts`: the embeddings are the tokens' unit context vectors, with some noise.
+
+    They are ten times the usual size, because Adam's first steps would otherwise drown them. The
+    norm after them undoes that for the layers, and the head's norm for the logits.
+    """
+    given = initial_params(model, seed)
+    table_vd = given["encoder"]["token_table"]["embedding"]
+    width, is_seen_v = table_vd.shape[1], vectors_vw.any(1)
+    # A rotation spreads the largest components over all dimensions.
+    rotation_dd = np.linalg.qr(np.random.default_rng(seed).standard_normal((width, width)))[0]
+    counted_vd = vectors_vw @ rotation_dd[: vectors_vw.shape[1]] * table_vd.std() * width**0.5
+    mixed_vd = (1 - _COUNTED_SHARE) ** 0.5 * table_vd + _COUNTED_SHARE**0.5 * counted_vd
+    table_vd[is_seen_v] = mixed_vd[is_seen_v]
+
+    params = fresh_params(model, seed, "neighbour", seq_len, given, supervised_layer)
+    for name in model.abstract.encoder.embedding_modules:
+        if "embedding" in params["encoder"][name]:
+            params["encoder"][name]["embedding"] *= _COUNTED_GAIN
+    if isinstance(getattr(model.abstract, "vocabulary_head", None), VocabularyHead):
+        head = params["vocabulary_head"]
+        head["norm"]["scale"] /= _COUNTED_GAIN
+        head["bias"][:] = np.log((counts_v + 1) / (counts_v + 1).mean())
     return params
 
 

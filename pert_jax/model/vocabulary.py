@@ -1,15 +1,19 @@
 """Logits and cross-entropy over the vocabulary, which are a step's largest arrays.
 
-Shapes: b batch, k predicted slots, d hidden, v vocabulary, c a chunk of the vocabulary.
+Shapes: b batch, k predicted slots, d hidden, v vocabulary, c a chunk of it, s a sample of it.
 """
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import scipy
 
 from pert_jax.model import devices
+from pert_jax.model.attention import MASKED
 
 _TILE = 128  # An accelerator's matmul is fastest at multiples of this.
 _LARGEST_WHOLE, _CHUNK = 65_536, 8192  # A larger vocabulary is scored a chunk at a time.
+_FLATTENING = 0.75  # A token is sampled in proportion to this power of its count, as in word2vec.
 
 Arrays = tuple[jax.Array, ...]
 
@@ -34,6 +38,42 @@ def scores(
     else:
         total_bk, own_bk, rival_bk = _summary(logits(queries_bkd, matrix_vd, bias_v), answers_bk)
     return total_bk - own_bk, own_bk > rival_bk
+
+
+def sample(counts_v: np.ndarray, size: int, seeds_b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns [b, s] tokens for each sequence's random uint32, and each one's chance to be there.
+
+    This is systematic sampling: the chances are laid end to end, and every whole step from a
+    random start picks a token. So the commonest tokens are always there, and none is twice.
+    """
+    weights_v = (counts_v + 1.0) ** _FLATTENING
+    gain = scipy.optimize.brentq(lambda x: np.minimum(x * weights_v, 1).sum() - size, 0, 1)
+    chances_v = np.minimum(gain * weights_v, 1)
+    points_bs = (seeds_b >> 8)[:, None] / 2**24 + jnp.arange(size)
+    tokens_bs = jnp.searchsorted(np.cumsum(chances_v)[:-1], points_bs, side="right")
+    return tokens_bs, jnp.asarray(chances_v)[tokens_bs]
+
+
+def sampled_losses(
+    queries_bkd: jax.Array,
+    matrix_vd: jax.Array,
+    bias_v: jax.Array,
+    answers_bk: jax.Array,
+    tokens_bs: jax.Array,
+    chances_bs: jax.Array,
+) -> jax.Array:
+    """Sampled softmax (Jean et al. 2015). Returns [b, k] estimates of the cross-entropies.
+
+    A sampled token stands for 1 / chance tokens, so the rivals' sum is right on average.
+    """
+    own_bk = (queries_bkd * matrix_vd[answers_bk]).sum(-1, jnp.float32) + bias_v[answers_bk]
+    rivals_bsd = matrix_vd[tokens_bs].astype(queries_bkd.dtype)
+    logits_bks = jnp.einsum(
+        "bkd,bsd->bks", queries_bkd, rivals_bsd, preferred_element_type=jnp.float32
+    )
+    logits_bks += (bias_v[tokens_bs] - jnp.log(chances_bs))[:, None]
+    logits_bks = jnp.where(answers_bk[..., None] == tokens_bs[:, None], MASKED, logits_bks)
+    return jax.nn.softplus(jax.nn.logsumexp(logits_bks, -1) - own_bk)
 
 
 def _summary(logits_bkc: jax.Array, answers_bk: jax.Array) -> Arrays:

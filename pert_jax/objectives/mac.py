@@ -122,7 +122,7 @@ class Mac(Mlm):
     def loss(self, model: Model, batch: Batch, dropout: Dropout) -> Totals:
         """Each slot also bears its example's order loss, so the two losses weigh the same."""
         hidden_bnd, positions_bk = model.encode(batch, dropout), batch["positions"]
-        tokens = self.totals(model, hidden_bnd, batch, positions_bk, batch["is_target"])
+        tokens = self.totals(model, hidden_bnd, batch, positions_bk, batch["is_target"], dropout)
         pooled_bnd = model.encoder.pool(hidden_bnd, batch["segment_ids"])
         logits_bk2 = model.order_head(at_slots(pooled_bnd, batch["example_starts"]))
         is_counted_bk = batch["is_target"] & batch["is_pair"]

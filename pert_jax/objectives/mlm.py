@@ -1,16 +1,17 @@
 """BERT's masked language model. Shapes: b batch, k selected slots, n tokens, v vocabulary."""
 
 import dataclasses
-import math
 from typing import ClassVar, Self
 
 import jax
 import numpy as np
+import scipy
 from flax import nnx
 from jax.typing import DTypeLike
 
 from pert_jax.data.layout import Layout, Noise, Tensor
 from pert_jax.errors import InputError
+from pert_jax.model import vocabulary
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.dropout import Dropout
 from pert_jax.model.family import MASKED_LM
@@ -32,11 +33,13 @@ class Mlm(Objective):
     transformers_class = MASKED_LM
     settings: MlmSettings
     matching: Matching = dataclasses.field(default=Matching(), kw_only=True)
-    # The loss at chance. If it is 0, chance is a uniform guess over the vocabulary.
-    token_entropy: float = dataclasses.field(default=0.0, kw_only=True, compare=False)
+    # Of a sample of the corpus. Without them, every token counts as equally common.
+    counts_v: np.ndarray | None = dataclasses.field(
+        default=None, kw_only=True, compare=False, repr=False
+    )
 
-    def with_token_entropy(self, entropy: float) -> Self:
-        return dataclasses.replace(self, token_entropy=entropy)
+    def with_token_counts(self, counts_v: np.ndarray) -> Self:
+        return dataclasses.replace(self, counts_v=counts_v)
 
     @property
     def selection_rate(self) -> float:
@@ -75,9 +78,8 @@ class Mlm(Objective):
 
     def loss(self, model: Model, batch: Batch, dropout: Dropout) -> Totals:
         hidden_bnd, matching = self.matching.encode(model, batch, dropout)
-        return (
-            self.totals(model, hidden_bnd, batch, batch["positions"], batch["is_target"]) | matching
-        )
+        slots = batch["positions"], batch["is_target"]
+        return self.totals(model, hidden_bnd, batch, *slots, dropout) | matching
 
     def supervised_layer(self, config: Architecture) -> int | None:
         return self.matching.layer(config)
@@ -92,16 +94,23 @@ class Mlm(Objective):
         batch: Batch,
         positions_bk: jax.Array,
         is_target_bk: jax.Array,
+        dropout: Dropout,
     ) -> Totals:
+        """Only a training step has `dropout.seeds`, so held-out scores are never sampled."""
         embeddings_vd = model.encoder.token_table.embedding[...]
         hidden_bkd, answers_bk = (
             at_slots(x, positions_bk) for x in (hidden_bnd, batch["original_ids"])
         )
-        losses_bk, is_right_bk = model.vocabulary_head.scores(hidden_bkd, embeddings_vd, answers_bk)
-        chance, count = self.token_entropy or math.log(len(embeddings_vd)), is_target_bk.sum()
-        return {
+        counts_v = np.ones(len(embeddings_vd)) if self.counts_v is None else self.counts_v
+        chance, count = round(float(scipy.stats.entropy(counts_v)), 3), is_target_bk.sum()
+        head, inputs = model.vocabulary_head, (hidden_bkd, embeddings_vd, answers_bk)
+        totals: Totals = {"chance_loss": (chance * count, count)}
+        if dropout.seeds is not None and 0 < self.settings.sampled_tokens < len(counts_v):
+            sample = vocabulary.sample(counts_v, self.settings.sampled_tokens, dropout.seeds)
+            return totals | {"loss": total(head.sampled_losses(*inputs, *sample), is_target_bk)}
+        losses_bk, is_right_bk = head.scores(*inputs)
+        return totals | {
             "loss": total(losses_bk, is_target_bk),
-            "chance_loss": (chance * count, count),
             "accuracy": total(is_right_bk, is_target_bk),
         }
 

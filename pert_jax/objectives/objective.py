@@ -4,6 +4,7 @@ import abc
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
+import numpy as np
 
 from pert_jax.data.layout import Layout, Noise, Tensor
 from pert_jax.model.architecture import Architecture
@@ -40,8 +41,8 @@ class Objective(Criterion):
         """With `stages=auto`, the first length is the shortest that has two selected tokens."""
         return 0.15
 
-    def with_token_entropy(self, entropy: float) -> Self:
-        """Takes the loss of guessing tokens by their frequencies: chance for a masked token."""
+    def with_token_counts(self, counts_v: np.ndarray) -> Self:
+        """Takes how often each token of the vocabulary occurs in a sample of the corpus."""
         return self
 
     def supervised_layer(self, config: Architecture) -> int | None:

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Self
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -42,8 +43,8 @@ class PerlmMlm(Objective):
                 "perlm.predict and perlm.predict_at out, or use objective=perlm."
             )
 
-    def with_token_entropy(self, entropy: float) -> Self:
-        return dataclasses.replace(self, mlm=self.mlm.with_token_entropy(entropy))
+    def with_token_counts(self, counts_v: np.ndarray) -> Self:
+        return dataclasses.replace(self, mlm=self.mlm.with_token_counts(counts_v))
 
     @property
     def selection_rate(self) -> float:
@@ -72,9 +73,8 @@ class PerlmMlm(Objective):
         hidden_bnd, matching = self.mlm.matching.encode(model, batch, dropout, batch["is_selected"])
         logits_bkn = self.perlm.point(model, hidden_bnd, batch, dropout)
         pointer = slot_totals(logits_bkn, batch["targets"], batch)
-        masked = self.mlm.totals(
-            model, hidden_bnd, batch, batch["masked_positions"], batch["masked_is_target"]
-        )
+        slots = batch["masked_positions"], batch["masked_is_target"]
+        masked = self.mlm.totals(model, hidden_bnd, batch, *slots, dropout)
 
         def weighted(name: str) -> tuple[jax.Array, jax.Array]:
             (pointer_sum, pointed), (masked_sum, filled) = pointer[name], masked[name]

@@ -69,8 +69,9 @@ class ModelSettings:
     heads: int = key(12, "Attention heads", low=1)
     init: str = key(
         "bert",
-        "The weight initialisation. With `neighbour`, heads start by attending to nearby tokens",
-        one_of=("bert", "neighbour"),
+        "The weight initialisation. With `neighbour`, heads start by attending to nearby tokens. "
+        "`counts` adds token embeddings from a pretraining corpus's co-occurrences",
+        one_of=("bert", "neighbour", "counts"),
     )
     dropout: float = key(
         0.1, "Dropout on hidden states, and in BERT's layers on attention weights", high=0.9
@@ -137,6 +138,7 @@ class TrainSettings:
     position_rate_factor: float = key(
         1.0, "Multiplies the learning rate of the position embeddings and the pointer's bias"
     )
+    vector_rate_factor: float = key(1.0, "Multiplies the learning rate of the norms and the biases")
     layer_decay: float = key(
         1.0,
         "Each layer's learning rate is this times that of the layer above it. The heads have the "

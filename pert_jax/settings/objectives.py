@@ -49,6 +49,11 @@ class PerlmSettings(SelectionSettings):
 @dataclasses.dataclass(frozen=True)
 class MlmSettings(SelectionSettings):
     selection: str = key("ngram", "The unit that is masked", one_of=("token", "word", "ngram"))
+    sampled_tokens: int = key(
+        0,
+        "In training, a masked token competes with a sample of so many others, which is faster on "
+        "a CPU. 0 means the whole vocabulary",
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from pert_jax.data import pipeline
-from pert_jax.data.corpus import open_held_out, token_entropy
+from pert_jax.data.corpus import open_held_out
+from pert_jax.data.counting import sampled_counts
 from pert_jax.errors import InputError
 from pert_jax.finetuning.predicting import Predictor, reranker_of
 from pert_jax.finetuning.search.collection import Collection, is_collection
@@ -99,7 +100,8 @@ def _objective_scores(
     with tempfile.TemporaryDirectory() as scratch:
         home = storage.path(scratch) / "corpus"
         sequences = open_held_out(settings.data, source, model.tokenizer, home)
-        loss = objective.with_token_entropy(token_entropy(sequences)).loss
+        counts_v = sampled_counts(sequences, model.spec.architecture.vocab_size)
+        loss = objective.with_token_counts(counts_v).loss
         teacher = objective.teacher_weights
         runner = Runner(structure, params, lambda bound, x: loss(bound, x, NO_DROPOUT), teacher)
         size = runner.mesh.size * max(_TOKENS_PER_BATCH // seq_len, 1)

@@ -63,6 +63,8 @@ def make_optimizer(
         factor = settings.layer_decay ** (model.config.layers + 1 - model.depth(path))
         if model.role(path, update.ndim) in (Role.POSITION_TABLE, Role.POSITION_BIAS):
             factor *= settings.position_rate_factor
+        elif update.ndim == 1:
+            factor *= settings.vector_rate_factor
         return update if factor == 1 else update * factor
 
     def decay_and_scale(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:

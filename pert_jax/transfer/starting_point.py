@@ -13,7 +13,12 @@ from pert_jax.formats.run_folder import RunFolder
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.families import new_architecture
 from pert_jax.model.family import MASKED_LM, SPANS
-from pert_jax.model.initialisation import fresh_params, inherited_params, initial_params
+from pert_jax.model.initialisation import (
+    counted_params,
+    fresh_params,
+    inherited_params,
+    initial_params,
+)
 from pert_jax.model.model import ModelDef, Params
 from pert_jax.runtime import storage
 from pert_jax.runtime.console import say
@@ -25,7 +30,11 @@ from pert_jax.tokenization.tokenizer import Tokenizer
 from pert_jax.tokenization.tokenizer_files import load_tokenizer
 from pert_jax.training.criterion import checksum
 from pert_jax.transfer.student import check_student, student_architecture, student_params
-from pert_jax.transfer.vocabulary_transfer import transferred, transferred_architecture
+from pert_jax.transfer.vocabulary_transfer import (
+    counted_contexts,
+    transferred,
+    transferred_architecture,
+)
 
 _USUAL_POSITIONS = 512  # A model that is fine-tuned from scratch gets this many.
 _DISTIL = "make a model of another size with --config=distill"
@@ -104,6 +113,9 @@ class StartingPoint:
             return student_params(self._teacher, settings.model, model, seed, self._seq_len)
         if not settings.init_from:
             init, length = settings.model.init, self._seq_len
+            if init == "counts" and corpus:
+                counted = counted_contexts(corpus, model.config, with_topics=True)
+                return counted_params(model, seed, length, *counted, supervised_layer)
             return fresh_params(model, seed, init, length, supervised_layer=supervised_layer)
         saved, is_same_task = self._init_model(), self.keeps_task_head(model, spec)
         if settings.model.transfer_vocabulary:

@@ -9,17 +9,19 @@ from typing import Any
 import numpy as np
 import scipy
 from flax import traverse_util
+from jax.experimental import multihost_utils
 
-from pert_jax.data import store
+from pert_jax.data import counting
 from pert_jax.data.sequences import Sequences
 from pert_jax.formats.model import SavedModel
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.families import family_of
 from pert_jax.model.layers import INITIAL_SCALE
 from pert_jax.model.model import shapes_of
-from pert_jax.runtime.console import say
+from pert_jax.runtime.console import say, waiting
 from pert_jax.tokenization.spelling import piece_bytes
 from pert_jax.tokenization.tokenizer import Tokenizer
+from pert_jax.training import hosts
 
 _VOCABULARY_AXES = {
     ("encoder", "token_table", "embedding"): 0,
@@ -27,8 +29,17 @@ _VOCABULARY_AXES = {
     ("vocabulary_head", "decoder", "kernel"): 1,
 }
 _SPREAD = 0.5  # Unknown pieces' embeddings spread this far, as a share of the known ones' spread.
-_MOST_TOKENS, _WIDEST = 10_000_000, 128
-_SMOOTHING = 0.75  # Context counts are raised to this power, as in Levy et al. 2015.
+
+
+def counted_contexts(
+    corpus: Sequences, config: Architecture, with_topics: bool
+) -> counting.Contexts:
+    """Every host gets the leader's, since another kind of CPU might give other axes."""
+    say("Counting which tokens occur together, for their first embeddings.")
+    sizes = config.vocab_size, config.embedding_width
+    with waiting("Counting"):
+        own = hosts.run_on_all_hosts(lambda: counting.contexts(corpus, *sizes, with_topics))
+    return multihost_utils.broadcast_one_to_all(own)
 
 
 def transferred_architecture(config: Architecture, tokenizer: Tokenizer) -> Architecture:
@@ -56,7 +67,7 @@ def transferred(
     )
     is_known_v, contexts = counts_v > 0, (np.zeros(tokenizer.size), np.zeros((tokenizer.size, 1)))
     if corpus and not is_known_v.all():
-        contexts = _context_vectors(corpus, tokenizer.size, config.embedding_width) or contexts
+        contexts = counted_contexts(corpus, config, with_topics=False)
     weights: dict[Any, np.ndarray] = traverse_util.flatten_dict(model.params)
     for path, axis in _VOCABULARY_AXES.items():
         if path in weights:
@@ -93,28 +104,6 @@ def _spellings(old: Tokenizer, new: Tokenizer) -> list[list[int]]:
         return [] if old.unk_id in ids else ids
 
     return list(map(spelling, pieces))
-
-
-def _context_vectors(
-    corpus: Sequences, pieces: int, hidden: int
-) -> tuple[np.ndarray, np.ndarray] | None:
-    """Returns [v] counts, and [v, w] unit vectors: the SVD of neighbours' positive PMI."""
-    rows = next(corpus.batches(0, min(len(corpus), _MOST_TOKENS // corpus.seq_len)))
-    ids, is_text = rows & store.ID_MASK, rows & store.TEXT > 0
-    is_pair = is_text[:, :-1] & is_text[:, 1:]
-    places = ids[:, :-1][is_pair], ids[:, 1:][is_pair]
-    pairs = scipy.sparse.csr_array((np.ones(is_pair.sum()), places), (pieces, pieces))
-    pmi = scipy.sparse.hstack([pairs, pairs.T]).tocoo()
-    own_v, others = pmi.sum(1), pmi.sum(0) ** _SMOOTHING
-    pmi.data = np.log(pmi.data * others.sum() / own_v[pmi.row] / others[pmi.col]).clip(0)
-    if not pmi.data.any():
-        return None
-    width = min(hidden, _WIDEST, pieces - 1)
-    axes_vw, sizes_w, _ = scipy.sparse.linalg.svds(pmi.tocsr(), width, random_state=0)
-    vectors_vw, is_seen_v = axes_vw * np.sqrt(sizes_w), own_v > 0
-    vectors_vw = (vectors_vw - vectors_vw[is_seen_v].mean(0)) * is_seen_v[:, None]
-    vectors_vw /= np.linalg.norm(vectors_vw, axis=1, keepdims=True) + 1e-9
-    return np.bincount(ids[is_text], minlength=pieces), vectors_vw
 
 
 def _guessed(

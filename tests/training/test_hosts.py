@@ -260,3 +260,12 @@ def test_hosts_never_confer_while_a_step_is_running(toy, tmp_path, monkeypatch):
     with pytest.raises(Diverged):
         run(*toy.train(folder, train__steps=40, max_rollbacks=0, **rare))
     assert len(found) > 3 and all(found), found
+
+
+@pytest.mark.slow
+def test_two_hosts_count_the_corpus_and_sample_the_vocabulary_as_one_does(toy, tmp_path):
+    keys = {"objective": "mlm", "model__init": "counts", "mlm__sampled_tokens": 16}
+    for host in start_hosts(tmp_path, *[toy.train(tmp_path / "two", **keys)] * 2):
+        host.expect()
+    run(*toy.train(tmp_path / "one", **keys))
+    assert_same_run(tmp_path / "two", tmp_path / "one")

@@ -137,18 +137,19 @@ def test_muon_is_optaxs_on_the_layers_matrices_and_adamw_elsewhere():
     np.testing.assert_allclose(*tables, atol=1e-6)
 
 
-def test_the_position_rate_factor_scales_the_positions_updates_and_no_other():
+def test_a_rate_factor_scales_its_own_weights_updates_and_no_other():
     params = random_params()
 
-    def updates(factor):
-        optimizer = optimizer_of(position_rate_factor=factor)
+    def updates(**factors):
+        optimizer = optimizer_of(**factors)
         found = jax.jit(optimizer.update)(params, optimizer.init(params), params)[0]
         return traverse_util.flatten_dict(found, sep="/")
 
-    slowed, whole = updates(0.1), updates(1)
+    scaled, whole = updates(position_rate_factor=0.1, vector_rate_factor=8), updates()
     for name in whole:
         is_position = name in ("encoder/position_table/embedding", "head/position_bias")
-        np.testing.assert_allclose(slowed[name], whole[name] * (0.1 if is_position else 1), 1e-5)
+        factor = 0.1 if is_position else 8 if name.endswith(("/bias", "/scale")) else 1
+        np.testing.assert_allclose(scaled[name], whole[name] * factor, 1e-5)
 
 
 def test_device_kinds_are_matched_whole():

@@ -36,9 +36,9 @@ def new_architecture(model: ModelSettings, vocab_size: int, seq_len: int) -> Arc
         raise InputError(
             f"model.hidden ({model.hidden}) must be a multiple of model.heads ({model.heads})."
         )
-    if model.init == "neighbour" and min(model.heads, model.hidden // model.heads) < 2:
+    if model.init != "bert" and min(model.heads, model.hidden // model.heads) < 2:
         raise InputError(
-            'model.init="neighbour" needs two heads or more, each at least two wide. '
+            f'model.init="{model.init}" needs two heads or more, each at least two wide. '
             "Use model.init=bert."
         )
     return FAMILIES[model.family].from_settings(model, vocab_size, seq_len)
