@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from pert_jax.model import devices
 from pert_jax.model.architecture import Architecture
 
 INITIAL_SCALE = 0.02  # The standard deviation of a new matrix
@@ -44,11 +45,36 @@ def linear(
     role: Role = Role.MATRIX,
     use_bias: bool = True,
 ) -> nnx.Linear:
-    layer = nnx.Linear(inputs, outputs, use_bias=use_bias, dtype=dtype, rngs=rngs)
+    layer = nnx.Linear(
+        inputs, outputs, use_bias=use_bias, dtype=dtype, dot_general=_product, rngs=rngs
+    )
     declare(layer.kernel, TRUNCATED_NORMAL, role)
     if use_bias:
         declare(layer.bias, 0.0)
     return layer
+
+
+def _product(x_bnd: jax.Array, kernel_dw: jax.Array, *_: Any, **__: Any) -> jax.Array:
+    return _cpu_product(x_bnd, kernel_dw) if devices.platform() == "cpu" else x_bnd @ kernel_dw
+
+
+@jax.custom_vjp
+def _cpu_product(x_bnd: jax.Array, kernel_dw: jax.Array) -> jax.Array:
+    return x_bnd @ kernel_dw
+
+
+def _cpu_gradients(inputs: tuple[jax.Array, ...], dy_bnw: jax.Array) -> tuple[jax.Array, ...]:
+    """A CPU must transpose one operand for the kernel's gradient, and this makes it the input.
+
+    Several kernels share an input. Without the barrier, XLA transposes each cotangent instead, and
+    fuses that with the work before it, which then reads memory out of order.
+    """
+    x_bnd, kernel_dw = inputs
+    rows_d, rows_w = (jax.lax.collapse(each, 0, -1) for each in (x_bnd, dy_bnw))
+    return dy_bnw @ kernel_dw.T, jax.lax.optimization_barrier(rows_d.T) @ rows_w
+
+
+_cpu_product.defvjp(lambda *inputs: (_cpu_product(*inputs), inputs), _cpu_gradients)
 
 
 def embedding(rows: int, width: int, rngs: nnx.Rngs, role: Role = Role.MATRIX) -> nnx.Embed:
@@ -102,8 +128,13 @@ def _no_promotion(arrays: Any, /, **_: Any) -> Any:
 
 def to_heads(layer: nnx.Linear, x_bnd: jax.Array, heads: int, use_bias: bool = True) -> jax.Array:
     """Projects to [b, h, n, e], the layout that the next matmul reads, so a TPU copies little."""
-    kernel_dhe = layer.kernel[...].astype(x_bnd.dtype).reshape(x_bnd.shape[-1], heads, -1)
-    output_bhne = jnp.einsum("bnd,dhe->bhne", x_bnd, kernel_dhe)
+    kernel_dd, (batch, length, width) = layer.kernel[...].astype(x_bnd.dtype), x_bnd.shape
+    if devices.platform() == "cpu":
+        output_bhne = (
+            _cpu_product(x_bnd, kernel_dd).reshape(batch, length, heads, -1).swapaxes(1, 2)
+        )
+    else:
+        output_bhne = jnp.einsum("bnd,dhe->bhne", x_bnd, kernel_dd.reshape(width, heads, -1))
     if layer.bias is None or not use_bias:
         return output_bhne
     return output_bhne + layer.bias[...].astype(x_bnd.dtype).reshape(heads, 1, -1)
@@ -120,9 +151,11 @@ def to_last_head(layer: nnx.Linear, x_bnd: jax.Array, heads: int) -> jax.Array:
 
 def from_heads(layer: nnx.Linear, x_bhne: jax.Array) -> jax.Array:
     """Projects back to [b, n, d]."""
-    _, heads, _, width = x_bhne.shape
-    kernel_hed = layer.kernel[...].astype(x_bhne.dtype).reshape(heads, width, -1)
-    output_bnd = jnp.einsum("bhne,hed->bnd", x_bhne, kernel_hed)
+    kernel_dd, (_, heads, _, width) = layer.kernel[...].astype(x_bhne.dtype), x_bhne.shape
+    if devices.platform() == "cpu":
+        output_bnd = _cpu_product(jax.lax.collapse(x_bhne.swapaxes(1, 2), 2), kernel_dd)
+    else:
+        output_bnd = jnp.einsum("bhne,hed->bnd", x_bhne, kernel_dd.reshape(heads, width, -1))
     return output_bnd if layer.bias is None else output_bnd + layer.bias[...].astype(x_bhne.dtype)
 
 

@@ -22,7 +22,7 @@ from pert_jax.training.schedule import Schedule
 _INHERITED = (
     *("objective", "init_from", "perlm.predict", "data.vocab_size", "data.lowercase"),
     *("model.family", "model.layers", "model.hidden", "model.heads", "model.intermediate"),
-    *("model.transfer_vocabulary", "train.optimizer"),
+    *("model.global_every", "model.transfer_vocabulary", "train.optimizer"),
     *("train.freeze_embeddings", "train.freeze_layers"),
 )
 

@@ -90,6 +90,12 @@ class ModelSettings:
         "The MLP's width. 0 means 4 times `model.hidden` in BERT, and 1.5 times in ModernBERT",
         high=65_536,
     )
+    global_every: int = key(
+        3,
+        "In a ModernBERT, the first of every so many layers sees the whole sequence. The others "
+        "see 64 tokens on each side",
+        low=1,
+    )
     transfer_vocabulary: bool = key(
         False,
         "Moves `init_from` to `data.tokenizer`, or to a newly trained one. Its embeddings start "

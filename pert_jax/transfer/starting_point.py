@@ -11,7 +11,7 @@ from pert_jax.formats.model import EMBEDDING_TASK, ModelSpec, SavedModel, rescal
 from pert_jax.formats.opening import open_model
 from pert_jax.formats.run_folder import RunFolder
 from pert_jax.model.architecture import Architecture
-from pert_jax.model.families import new_architecture
+from pert_jax.model.families import family_of, new_architecture
 from pert_jax.model.family import MASKED_LM, SPANS
 from pert_jax.model.initialisation import (
     counted_params,
@@ -261,6 +261,11 @@ def _refuse_other_size(settings: PretrainSettings | FinetuneSettings, saved: Sav
     config = saved.spec.architecture
     sizes = ("family", "layers", "hidden", "heads", "intermediate")
     pairs = {f"model.{x}": (getattr(settings.model, x), getattr(config, x)) for x in sizes}
+    windows = [*family_of(config).windows, None]
+    pairs["model.global_every"] = (
+        min(settings.model.global_every, config.layers),
+        windows.index(None, 1),
+    )
     # A trained vocabulary may have come out smaller than was asked.
     asked_then = saved.history.get("settings", {}).get("data", {}).get("vocab_size")
     if not settings.model.transfer_vocabulary and settings.data.vocab_size != asked_then:

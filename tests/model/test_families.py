@@ -108,6 +108,18 @@ def test_the_published_masked_token_head_gives_pytorchs_logits(tmp_path, family,
         np.testing.assert_allclose(ours, expected, atol=1e-4)
 
 
+def test_a_modernbert_with_only_global_layers_stays_so_in_transformers(toy, tmp_path):
+    keys = toy.keys(model__global_every=1, train__steps=2)
+    pert_jax.run("tiny:modern", tmp_path / "run", keys)
+    run("export", tmp_path / "run", tmp_path / "out")
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "out")
+    assert config.layer_types == ["full_attention"] * 2
+    assert_same_ids_and_states(tmp_path / "run", tmp_path / "out", [corpus_text()[:1500]])
+    keys = toy.keys(init_from=tmp_path / "run", model__global_every=2)
+    with pytest.raises(InputError, match=r"global_every is 2, and \S+ has 1"):
+        pert_jax.run("tiny:modern", tmp_path / "other", keys)
+
+
 def test_both_spellings_of_a_modernbert_config_mean_the_same(tmp_path):
     older = {"global_attn_every_n_layers": 2, "global_rope_theta": 50.0, "local_rope_theta": 7.0}
     folder = publish(tmp_path / "model", "modernbert")

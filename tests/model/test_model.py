@@ -11,9 +11,11 @@ import transformers
 from small_models import PERLM, SIZE, SPEC, collate, example, random_params
 
 from pert_jax.formats import transformers_names
+from pert_jax.model import devices
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.attention import MASKED
 from pert_jax.model.dropout import Dropout
+from pert_jax.model.families.modernbert import ModernBertArchitecture
 from pert_jax.model.initialisation import fresh_params
 from pert_jax.model.model import ModelDef
 from pert_jax.objectives.perlm import slot_totals
@@ -85,6 +87,25 @@ def test_the_loss_and_its_gradient_follow_the_formula():
     for name, gradient in tensors_of(gradients).items():
         if "pooler" not in name:
             np.testing.assert_allclose(gradient, tensors[name].grad, atol=2e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "size", [SIZE, ModernBertArchitecture(600, 32, 2, 2, 48, 64, 0, family="modernbert")]
+)
+def test_a_cpus_own_products_give_the_gradients_of_an_accelerators(monkeypatch, size):
+    batch, model = collate([[example(20, 3)], [example(11, 2)]], 24), ModelDef(size)
+    rng = np.random.default_rng(0)
+    params = jax.tree.map(lambda x: rng.normal(0, 0.3, x.shape).astype("f4"), model.shapes)
+
+    def gradients(platform):
+        monkeypatch.setattr(devices, "platform", lambda: platform)
+        jax.clear_caches()  # A traced layer remembers its platform.
+        traced = jax.jit(jax.grad(lambda x: jnp.sin(model.bind(x).encode(batch)).sum()))
+        assert ("optimization_barrier" in traced.lower(params).as_text()) == (platform == "cpu")
+        return np.concatenate([x.ravel() for x in jax.tree.leaves(traced(params))])
+
+    expected = gradients("gpu")
+    np.testing.assert_allclose(gradients("cpu"), expected, atol=1e-5 * abs(expected).max())
 
 
 def test_padding_and_packing_change_nothing():

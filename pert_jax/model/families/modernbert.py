@@ -15,6 +15,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from pert_jax.errors import InputError
+from pert_jax.model import devices
 from pert_jax.model.architecture import Architecture
 from pert_jax.model.attention import attend
 from pert_jax.model.dropout import Dropout
@@ -69,6 +70,8 @@ def _rotate(x_bhne: jax.Array, angles_bnf: jax.Array) -> jax.Array:
     """Turns each pair of dimensions, one from each half, by its angle."""
     first, second = jnp.split(x_bhne.astype(jnp.float32), 2, axis=-1)
     cos, sin = jnp.cos(angles_bnf)[:, None], jnp.sin(angles_bnf)[:, None]
+    if devices.platform() == "cpu":  # XLA would compute them again for every head.
+        cos, sin = jax.lax.optimization_barrier((cos, sin))
     turned = [first * cos - second * sin, second * cos + first * sin]
     return jnp.concatenate(turned, axis=-1).astype(x_bhne.dtype)
 
@@ -217,7 +220,7 @@ class ModernBert(Family):
             type_vocab_size=0,
             layer_norm_eps=1e-5,
             family=cls.name,
-            local_layers=_all_but_every(_GLOBAL_EVERY, model.layers),
+            local_layers=_all_but_every(model.global_every, model.layers),
         )
 
     def encoder(self, dtype: DTypeLike, remat: bool, rngs: nnx.Rngs) -> Encoder:
