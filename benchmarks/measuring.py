@@ -1,6 +1,7 @@
 """What the benchmarks share: where their files are, their rows, and their settings."""
 
 import dataclasses
+import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -52,6 +53,12 @@ class Row:
         """Returns a row of a Markdown table."""
         beside = " |" if self.peer is None else f"{self.peer:.4g} | {self.ratio:.2f}"
         return f"| {self.measure} ({self.unit}) | {self.ours:.4g} | {beside} |"
+
+
+def passages(file: Path) -> list[str]:
+    """Returns the contexts of a file in SQuAD's layout."""
+    articles = json.loads(file.read_bytes())["data"]
+    return [each["context"] for article in articles for each in article["paragraphs"]]
 
 
 def pretraining(name: str, keys: Mapping[str, Any]) -> PretrainSettings:

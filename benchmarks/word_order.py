@@ -3,14 +3,13 @@
 import csv
 import functools
 import itertools
-import json
 import random
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
 import pert_jax
-from benchmarks.measuring import Folders, Row, pretraining
+from benchmarks.measuring import Folders, Row, passages, pretraining
 from benchmarks.training_runs import final_scores, prepared
 from pert_jax.finetuning.predicting import Predictor, outputs
 from pert_jax.finetuning.word_order.generate import exchanged, word_spans
@@ -31,8 +30,8 @@ def pretrained_rows(folders: Folders) -> Iterator[Row]:
     run = folders.work / "order-en-5000"
     keys = _SMALL | {"data.source": prepared(folders, "en"), "train.eval_every": 0}
     final_scores(pretraining("tiny:fast", keys), run)
-    passages = _passages(folders.data / "qa/xquad/xquad.en.json")
-    pairs = _swapped_neighbours(passages[len(passages) // 2 :])
+    texts = passages(folders.data / "qa/xquad/xquad.en.json")
+    pairs = _swapped_neighbours(texts[len(texts) // 2 :])
     with (folders.data / "word_order/blimp/pairs.tsv").open(encoding="utf-8") as lines:
         # Every 25th pair makes 40 of each paradigm.
         blimp = list(csv.DictReader(lines, delimiter="\t", quoting=csv.QUOTE_NONE))[::25]
@@ -51,8 +50,8 @@ def pretrained_rows(folders: Folders) -> Iterator[Row]:
 
 def corrector_rows(folders: Folders) -> Iterator[Row]:
     held_out, run = folders.work / "passages.txt", folders.work / "corrector"
-    passages = _passages(folders.data / "qa/cmrc2018/cmrc2018_dev.json")
-    held_out.write_text("\n\n".join(passages), encoding="utf-8")
+    texts = passages(folders.data / "qa/cmrc2018/cmrc2018_dev.json")
+    held_out.write_text("\n\n".join(texts), encoding="utf-8")
     keys = _CORRECTOR | {"data.train": str(folders.corpus("zh")), "data.eval": str(held_out)}
     train = functools.partial(pert_jax.run, "word_order", run, keys)
     generated = storage.remembered(storage.path(f"{run}-generated.json"), train)
@@ -73,10 +72,10 @@ def corrector_rows(folders: Folders) -> Iterator[Row]:
         yield Row(f"NaCGEC at {threshold}: false alarms", "share", found["wrongly_changed"])
 
 
-def _swapped_neighbours(passages: list[str]) -> list[tuple[str, ...]]:
+def _swapped_neighbours(texts: list[str]) -> list[tuple[str, ...]]:
     """Pairs a copy of each sentence, with two neighbouring words exchanged, with the sentence."""
     rng, pairs = random.Random(0), list[tuple[str, ...]]()
-    for passage in passages:
+    for passage in texts:
         for start, end in itertools.pairwise([*sentence_starts(passage).tolist(), len(passage)]):
             text = " ".join(passage[start:end].split())
             neighbours = itertools.pairwise(word_spans(text).tolist())
@@ -84,11 +83,6 @@ def _swapped_neighbours(passages: list[str]) -> list[tuple[str, ...]]:
             if choices := list(filter(None, copies)):
                 pairs.append((rng.choice(choices), text))
     return pairs
-
-
-def _passages(file: Path) -> list[str]:
-    articles = json.loads(file.read_bytes())["data"]
-    return [each["context"] for article in articles for each in article["paragraphs"]]
 
 
 def _table(file: Path, pairs: list[tuple[str, ...]]) -> str:
