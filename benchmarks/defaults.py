@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from benchmarks.measuring import BERT_TINY, Folders, Row, pretraining
 from benchmarks.training_runs import final_scores, seeds_row, short_run
 from pert_jax.errors import Diverged
-from pert_jax.finetuning.defaults import evaluation_period
 from pert_jax.finetuning.run import Finetuning
 from pert_jax.finetuning.splits import Splits, sample
 from pert_jax.finetuning.tasks import task_of
@@ -125,7 +124,7 @@ class Sweep:
             seen.append(tuning.evaluate(run.state.params))
             return seen[-1]
 
-        dev = Evaluation("eval", evaluation_period(steps, tuning.steps_per_epoch), evaluate)
+        dev = Evaluation("eval", job.data.evaluation_period(train), evaluate)
         dev.at_start = job.can_start_compete(tuning)
         start = functools.partial(job.starting_params, tuning, seed)
         try:

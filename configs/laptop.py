@@ -10,12 +10,14 @@ from pert_jax.config import apply_variant, pretraining_config
 
 def get_config() -> ConfigDict:
     config = apply_variant(pretraining_config(), "modern")
-    config.objective = "perlm+mlm"
+    # At this length the model learns without short stages, and those hold few pairs of texts.
+    config.update(objective="perlm+mlm", stages="")
     # On a CPU, the whole vocabulary's logits would cost more than the layers do.
     config.mlm.update(rate=0.3, sampled_tokens=512)
     config.matching.weight = 1.0
     config.data.update(vocab_size=16_000, seq_len=128, lowercase=True)
-    config.model.update(layers=4, hidden=192, heads=6, init="counts")
-    config.train.update(steps=17_000, batch_size=32, warmup=0.02, vector_rate_factor=8.0)
+    # Wide heads in global layers have more dimensions that rotate slowly, and so can match tokens.
+    config.model.update(layers=4, hidden=192, heads=3, global_every=1, init="counts")
+    config.train.update(steps=19_000, batch_size=32, warmup=0.02, vector_rate_factor=8.0)
     config.train.update(eval_every=2000, checkpoint_every=500)
     return config

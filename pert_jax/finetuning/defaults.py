@@ -71,7 +71,7 @@ def completed(
     return train
 
 
-def evaluation_period(steps: int, steps_per_epoch: int, dev_epochs: float = 0) -> int:
+def evaluation_period(steps: int, steps_per_epoch: int, dev_epochs: float) -> int:
     """Many short epochs, or a large corpus to search, would spend most of the run on dev.
 
     Dev has `dev_epochs` times an epoch's tokens. Scoring a token costs a third of training on it,
