@@ -9,8 +9,8 @@ from typing import Any
 from benchmarks import pytorch_mlm
 from benchmarks.measuring import BERT_TINY, Folders, Row, pretraining
 from benchmarks.suites import TEST_TASKS, TUNING_TASKS, compared, task_rows
-from benchmarks.training_runs import final_scores
-from pert_jax.data.corpus import CORPUS_FOLDER, open_corpus
+from benchmarks.training_runs import final_scores, opened
+from pert_jax.data.corpus import CORPUS_FOLDER
 from pert_jax.data.workers import core_count
 from pert_jax.formats.exporting import Export, export
 from pert_jax.runtime import storage
@@ -77,8 +77,7 @@ def _short_run(folders: Folders, objective: str = "perlm+mlm") -> tuple[Path, fl
 def _pytorch_peer(folders: Folders, run: Path) -> tuple[Path, dict[str, float]]:
     like, prepared = folders.work / f"{run.name}-export", storage.path(run / CORPUS_FOLDER)
     export(str(run), None, Export(storage.path(like), overwrite=True))
-    data = load_settings(PretrainSettings, "laptop", {"data.source": prepared}).data
-    corpus = open_corpus(data, [data.seq_len], None, prepared)
+    corpus = opened(load_settings(PretrainSettings, "laptop", {"data.source": prepared}))
     return pytorch_mlm.pretrained(like, corpus, _PEER_SECONDS, folders.work / "pytorch-mlm")
 
 
