@@ -2,8 +2,11 @@
 
 import io
 import json
+import os
 import random
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pyarrow
@@ -94,6 +97,27 @@ def test_it_resumes_and_refuses_other_settings_or_data(toy, suite, compared, tmp
         file.write("\nOne more row.\t13")
     with pytest.raises(InputError, match="other examples for size"):
         run(*command(toy, tmp_path / "moved", folder))
+
+
+def test_another_process_finds_the_same_tagged_examples(tmp_path):
+    """Each process orders a set of strings in its own way."""
+    home = tmp_path / "ner/names"
+    home.mkdir(parents=True)
+    for split, city in (("train", "York"), ("dev", "Delhi")):
+        (home / f"{split}.conll").write_text(f"In O\nNew B-LOC\n{city} I-LOC\n")
+    script = f"""
+from pert_jax.tools.compare.running import _fingerprint, _read, _settings, read_suite
+settings = _settings("names", read_suite({str(tmp_path)!r})["names"], 1, {{}})
+splits = _read("names", settings)
+print(_fingerprint(settings, splits), splits.train[0].letters, sep="\\n")
+"""
+    (first, order), (second, other_order) = (
+        subprocess.check_output(
+            [sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": seed}
+        ).splitlines()
+        for seed in "35"
+    )
+    assert first == second and order != other_order
 
 
 def test_a_model_that_diverges_scores_zero_and_the_rest_go_on(toy, suite, tmp_path, monkeypatch):

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import hashlib
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 import jax
@@ -144,7 +145,7 @@ def _fingerprint(settings: FinetuneSettings, splits: Splits) -> dict[str, Any]:
     """Returns all that decides a data set's scores, but for the model and the number of seeds."""
     digest = hashlib.sha256()
     for example in (*splits.train, None, *splits.eval):
-        digest.update(repr(example).encode())
+        digest.update(json.dumps(example, default=_as_json).encode())
     usual = keys.values(FinetuneSettings())
     deciding = {
         name: str(value)
@@ -153,6 +154,13 @@ def _fingerprint(settings: FinetuneSettings, splits: Splits) -> dict[str, Any]:
         if declared.resume is not keys.Resume.FREE or name == "train.eval_every"
     }
     return {"data": digest.hexdigest()[:16], **deciding}
+
+
+def _as_json(part: Any) -> Any:
+    """`repr` would cut a long array short, and give a set another order in each process."""
+    if isinstance(part, np.ndarray | np.generic):
+        return part.tolist()
+    return sorted(part) if isinstance(part, Set) else vars(part)
 
 
 def _record(folder: storage.Path, now: dict[str, dict[str, Any]]) -> None:
