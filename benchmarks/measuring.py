@@ -13,6 +13,9 @@ from pert_jax.settings.pretraining import PretrainSettings
 
 VOCABULARIES = {"en": "bert-base-uncased", "zh": "bert-base-chinese"}
 TUNED_RATES = {"tiny:fast": 1.5e-3, "tiny:modern": 3e-3}
+# These undo what `tiny:fast` and `tiny:modern` take from the laptop recipe.
+WITHOUT_COUNTS = {"model.init": "neighbour", "train.vector_rate_factor": 1}
+WITHOUT_COUNTS |= {"model.heads": 4, "model.global_every": 3}
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -64,13 +67,18 @@ def passages(file: Path) -> list[str]:
 def pretraining(name: str, keys: Mapping[str, Any]) -> PretrainSettings:
     """BERTs are measured with the paper's objective, and a peer at chance is a result too.
 
-    These runs measure one change each, so they leave out `wsd` and the matching loss.
+    These runs measure one change each, so they leave out `wsd`, the matching loss and the counts.
     """
     is_bert = name.removesuffix(":fast") in ("tiny", "mini", "base", "large")
-    shared = {"stop_at_chance": False, "train.schedule": "linear", "matching.weight": 0}
+    shared: dict[str, Any] = {
+        "stop_at_chance": False,
+        "train.schedule": "linear",
+        "matching.weight": 0,
+    }
     shared |= {"objective": "perlm"} if is_bert else {}
-    rate = {"train.learning_rate": TUNED_RATES[name]} if name in TUNED_RATES else {}
-    return load_settings(PretrainSettings, name, {**shared, **rate, **keys})
+    if name in TUNED_RATES:
+        shared |= WITHOUT_COUNTS | {"train.learning_rate": TUNED_RATES[name]}
+    return load_settings(PretrainSettings, name, {**shared, **keys})
 
 
 def finetuning(task: str, keys: Mapping[str, Any]) -> FinetuneSettings:

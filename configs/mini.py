@@ -18,5 +18,8 @@ def get_config(variant: str = "") -> ConfigDict:
     config.train.update(learning_rate=5e-4, warmup=0.02, eval_every=1000, checkpoint_every=1000)
     config = apply_variant(config, variant)
     if variant:  # docs/measurements.md has the evidence for these.
-        config.train.update(steps=10_000, warmup=0.05)
+        config.model.init = "counts"
+        config.train.update(steps=10_000, warmup=0.05, vector_rate_factor=8.0)
+    if variant == "modern":
+        config.model.global_every = 1
     return config

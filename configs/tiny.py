@@ -16,4 +16,10 @@ def get_config(variant: str = "") -> ConfigDict:
     config.model.update(layers=2, hidden=128, heads=4, init="neighbour", dropout=0.0)
     config.train.update(steps=1500, batch_size=32, learning_rate=2e-3, warmup=0.05)
     config.train.update(eval_every=500, checkpoint_every=500)
-    return apply_variant(config, variant)
+    config = apply_variant(config, variant)
+    if variant:  # docs/measurements.md has the evidence for these.
+        config.model.init = "counts"
+        config.train.vector_rate_factor = 8.0
+    if variant == "modern":  # Without these, counted embeddings make it worse at comparing texts.
+        config.model.update(heads=2, global_every=1)
+    return config
