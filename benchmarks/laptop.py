@@ -18,7 +18,8 @@ from pert_jax.settings.loading import load as load_settings
 from pert_jax.settings.pretraining import PretrainSettings
 
 _PEER_SECONDS = 7200
-_SHORT_STEPS, _CHINESE_STEPS = 1800, 1200
+_SHORT_STEPS = 1800
+_CHINESE_STEPS = {"laptop": 1200, "tiny:modern": 6400}  # They take about the same time.
 _GLUE = {"data.seq_len": 128}  # As in BERT's own fine-tunings
 # The shorter comparisons give every model three epochs, on as many examples as the samples have.
 _CAPPED = _GLUE | {"train.epochs": 3, "data.max_train_examples": 9000}
@@ -52,21 +53,25 @@ def shuffling_rows(folders: Folders) -> Iterator[Row]:
 
 
 def chinese_rows(folders: Folders) -> Iterator[Row]:
-    """The peer's training steps alone take as long as our whole run."""
-    run, seconds = _from_raw_text(folders, "laptop-zh", "zh", {"train.steps": _CHINESE_STEPS})
+    """The peer's training steps alone take as long as the longer of our whole runs."""
+    runs, times = {}, {}
+    for config, steps in _CHINESE_STEPS.items():
+        name, keys = f"{config.replace(':', '-')}-zh", {"train.steps": steps}
+        runs[config], times[config] = _from_raw_text(folders, name, "zh", keys, config)
 
-    def modern(steps: int) -> tuple[Path, float]:
+    def earlier(steps: int) -> tuple[Path, float]:
         keys = {"data.source": folders.corpus("zh"), "train.steps": steps}
         settings = pretraining("tiny:modern", keys | {"train.learning_rate": None})
         folder, tokens = folders.work / f"tiny-modern-zh-{steps}", settings.data.seq_len * steps
         speed = final_scores(settings, folder)["tokens_per_second"] / core_count()
         return folder, tokens * settings.train.batch_size / speed
 
-    peer, peer_seconds = modern(math.ceil(200 * seconds / modern(200)[1]))
-    yield Row("Pretraining in Chinese", "core-minutes", seconds / 60, peer_seconds / 60)
+    peer, peer_seconds = earlier(math.ceil(200 * max(times.values()) / earlier(200)[1]))
     tasks = "stsb-zh", "ocnli", "peopledaily", "order-zh"
-    ours, theirs = compared(folders, "capped-zh", [run, peer], tasks, _CAPPED)
-    yield from task_rows("laptop beside tiny:modern", ours, theirs)
+    *ours, theirs = compared(folders, "capped-zh", [*runs.values(), peer], tasks, _CAPPED)
+    for (config, seconds), own in zip(times.items(), ours, strict=True):
+        yield Row(f"Pretraining {config}", "core-minutes", seconds / 60, peer_seconds / 60)
+        yield from task_rows(f"{config} beside the earlier tiny:modern", own, theirs)
 
 
 def _short_run(folders: Folders, objective: str = "perlm+mlm") -> tuple[Path, float]:
@@ -82,7 +87,7 @@ def _pytorch_peer(folders: Folders, run: Path) -> tuple[Path, dict[str, float]]:
 
 
 def _from_raw_text(
-    folders: Folders, name: str, language: str, keys: Mapping[str, Any]
+    folders: Folders, name: str, language: str, keys: Mapping[str, Any], config: str = "laptop"
 ) -> tuple[Path, float]:
     """Returns a run and its CPU seconds, with those of its workers and of stopped attempts."""
     run, clock = folders.work / name, storage.path(folders.work / f"{name}-seconds.json")
@@ -90,7 +95,7 @@ def _from_raw_text(
     earlier = storage.read_json(clock) if clock.exists() else 0
     started = sum(os.times()[:4])
     try:
-        final_scores(load_settings(PretrainSettings, "laptop", source | dict(keys)), run)
+        final_scores(load_settings(PretrainSettings, config, source | dict(keys)), run)
     finally:
         storage.write_json(clock, seconds := earlier + sum(os.times()[:4]) - started)
     return run, seconds

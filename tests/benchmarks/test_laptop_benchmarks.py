@@ -48,10 +48,11 @@ def test_a_stopped_attempt_counts_and_a_finished_run_costs_no_more(runs, tmp_pat
 
 def test_the_chinese_peer_trains_for_as_long_as_our_whole_run(runs, tmp_path):
     time, *_ = laptop.chinese_rows(Folders(tmp_path / "data", tmp_path))
-    peer = list(runs.values())[-1]
+    _, shipped, *_, peer = runs.values()
     tokens = peer.train.steps * peer.train.batch_size * peer.data.seq_len
     assert tokens == RUN_SECONDS * PEER_TOKENS_A_SECOND and time.ours == time.peer == 10
     assert (peer.matching.weight, peer.model.init, peer.model.heads) == (0, "neighbour", 4)
+    assert (shipped.model.hidden, shipped.model.init) == (peer.model.hidden, "counts")
 
 
 def test_masking_alone_differs_only_in_its_objective(runs, tmp_path):
