@@ -19,7 +19,7 @@ from pert_jax.settings.pretraining import PretrainSettings
 
 _PEER_SECONDS = 7200
 _SHORT_STEPS = 1800
-_CHINESE_STEPS = {"laptop": 1200, "tiny:modern": 6400}  # Estimated to take the same time
+_CHINESE_STEPS = {"laptop": 1200, "tiny:modern": 7000}  # Estimated to take the same time
 _GLUE = {"data.seq_len": 128}  # As in BERT's own fine-tunings
 # The shorter comparisons give every model three epochs, on as many examples as the samples have.
 _CAPPED = _GLUE | {"train.epochs": 3, "data.max_train_examples": 9000}

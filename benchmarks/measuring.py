@@ -15,7 +15,6 @@ VOCABULARIES = {"en": "bert-base-uncased", "zh": "bert-base-chinese"}
 TUNED_RATES = {"tiny:fast": 1.5e-3, "tiny:modern": 3e-3}
 # These undo what `tiny:fast` and `tiny:modern` take from the laptop recipe.
 WITHOUT_COUNTS = {"model.init": "neighbour", "train.vector_rate_factor": 1}
-WITHOUT_COUNTS |= {"model.heads": 4, "model.global_every": 3}
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"

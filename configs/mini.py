@@ -20,6 +20,4 @@ def get_config(variant: str = "") -> ConfigDict:
     if variant:  # docs/measurements.md has the evidence for these.
         config.model.init = "counts"
         config.train.update(steps=10_000, warmup=0.05, vector_rate_factor=8.0)
-    if variant == "modern":
-        config.model.global_every = 1
     return config

@@ -20,6 +20,4 @@ def get_config(variant: str = "") -> ConfigDict:
     if variant:  # docs/measurements.md has the evidence for these.
         config.model.init = "counts"
         config.train.vector_rate_factor = 8.0
-    if variant == "modern":  # Without these, counted embeddings make it worse at comparing texts.
-        config.model.update(heads=2, global_every=1)
     return config

@@ -109,7 +109,7 @@ def test_the_published_masked_token_head_gives_pytorchs_logits(tmp_path, family,
 
 
 def test_a_modernbert_with_only_global_layers_stays_so_in_transformers(toy, tmp_path):
-    keys = toy.keys(train__steps=2)
+    keys = toy.keys(train__steps=2, model__global_every=1)
     pert_jax.run("tiny:modern", tmp_path / "run", keys)
     run("export", tmp_path / "run", tmp_path / "out")
     config = transformers.AutoConfig.from_pretrained(tmp_path / "out")

@@ -31,7 +31,7 @@ def staged(toy, tmp_path_factory):
     """Its last stage is long enough for the local layer to work in chunks."""
     folder = tmp_path_factory.mktemp("modern") / "run"
     keys = toy.keys(data__seq_len=288, stages="32:0.5", train__batch_size=2, train__log_every=1)
-    command = ["train", "--config=tiny:modern", *flags(**keys, model__global_every=3)]
+    command = ["train", "--config=tiny:modern", *flags(**keys)]
     run(*command, f"--workdir={folder}")
     return command, folder
 
