@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Iterator
 
-from benchmarks.measuring import BERT_TINY, WITHOUT_COUNTS, Folders, Row, pretraining
+from benchmarks.measuring import BERT_TINY, Folders, Row, pretraining
 from benchmarks.training_runs import final_scores, seeds_row, short_run
 from pert_jax.errors import Diverged
 from pert_jax.finetuning.run import Finetuning
@@ -138,4 +138,4 @@ def _own_model(folders: Folders) -> storage.Path:
     """Returns the run folder of `tiny:modern` after 10M tokens of English Wikipedia."""
     keys: dict[str, float] = {"data.seq_len": 128, "train.batch_size": 16, "train.steps": 4800}
     keys |= {"train.learning_rate": 2.25e-3, "train.decay": 0.3}
-    return short_run(folders, "tiny:modern", WITHOUT_COUNTS | keys)
+    return short_run(folders, "tiny:modern", keys)

@@ -13,7 +13,7 @@ from pert_jax.settings.pretraining import PretrainSettings
 
 VOCABULARIES = {"en": "bert-base-uncased", "zh": "bert-base-chinese"}
 TUNED_RATES = {"tiny:fast": 1.5e-3, "tiny:modern": 3e-3}
-# These undo what `tiny:fast` and `tiny:modern` take from the laptop recipe.
+# These undo what `tiny:fast` takes from the laptop recipe.
 WITHOUT_COUNTS = {"model.init": "neighbour", "train.vector_rate_factor": 1}
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"

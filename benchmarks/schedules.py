@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator
 
-from benchmarks.measuring import WITHOUT_COUNTS, Folders, Row
+from benchmarks.measuring import Folders, Row
 from benchmarks.training_runs import final_scores, short_run
 from pert_jax.formats.opening import open_model
 from pert_jax.formats.run_folder import RunFolder
@@ -19,7 +19,7 @@ _DOMAIN_HELD_OUT = "ncbi-disease-1.txt"  # The branch trains on the other four f
 
 def rows(folders: Folders) -> Iterator[Row]:
     def losses(**keys: str) -> list[float]:
-        changes = WITHOUT_COUNTS | {f"train.{name}": value for name, value in keys.items()}
+        changes = {f"train.{name}": value for name, value in keys.items()}
         runs = (short_run(folders, "tiny:modern", changes, seed) for seed in _SEEDS)
         return [read_metrics(run)[-1]["eval/loss"] for run in runs]
 
@@ -27,7 +27,7 @@ def rows(folders: Folders) -> Iterator[Row]:
     means, details = map(statistics.mean, (ours, peer)), {"ours": ours, "peer": peer}
     yield Row("wsd beside linear", "held-out loss", next(means), next(means), details=details)
 
-    parent = short_run(folders, "tiny:modern", WITHOUT_COUNTS)
+    parent = short_run(folders, "tiny:modern")
     branch, domain = storage.path(folders.work / "annealed"), folders.corpus("biomedical")
     keys = {"branch_from": f"{parent}@{RunFolder(parent).kept_steps[0]}"}
     keys["data.source"] = f"{domain}/[!n]*.txt"

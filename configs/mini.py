@@ -17,7 +17,9 @@ def get_config(variant: str = "") -> ConfigDict:
     config.train.update(steps=50_000, batch_size=128, microbatch_size=128)
     config.train.update(learning_rate=5e-4, warmup=0.02, eval_every=1000, checkpoint_every=1000)
     config = apply_variant(config, variant)
-    if variant:  # docs/measurements.md has the evidence for these.
+    if variant:
+        config.train.update(steps=10_000, warmup=0.05)
+    if variant == "fast":  # docs/measurements.md has the evidence for these.
         config.model.init = "counts"
-        config.train.update(steps=10_000, warmup=0.05, vector_rate_factor=8.0)
+        config.train.vector_rate_factor = 8.0
     return config

@@ -17,7 +17,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.train.update(steps=1500, batch_size=32, learning_rate=2e-3, warmup=0.05)
     config.train.update(eval_every=500, checkpoint_every=500)
     config = apply_variant(config, variant)
-    if variant:  # docs/measurements.md has the evidence for these.
+    if variant == "fast":  # docs/measurements.md has the evidence for these.
         config.model.init = "counts"
         config.train.vector_rate_factor = 8.0
     return config

@@ -52,7 +52,7 @@ def test_the_chinese_peer_trains_for_as_long_as_our_whole_run(runs, tmp_path):
     tokens = peer.train.steps * peer.train.batch_size * peer.data.seq_len
     assert tokens == RUN_SECONDS * PEER_TOKENS_A_SECOND and time.ours == time.peer == 10
     assert (peer.matching.weight, peer.model.init, peer.model.heads) == (0, "neighbour", 4)
-    assert (shipped.model.hidden, shipped.model.init) == (peer.model.hidden, "counts")
+    assert shipped.model == peer.model and shipped.matching.weight > 0
 
 
 def test_masking_alone_differs_only_in_its_objective(runs, tmp_path):
