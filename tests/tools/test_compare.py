@@ -147,6 +147,15 @@ def test_a_run_that_is_still_training_may_delete_its_checkpoint(toy, suite, tmp_
     assert "Average" in run("compare", unfinished, *options, "--config.train.learning_rate=0.01")
 
 
+def test_a_transformers_folder_with_its_own_checkpoints_is_not_taken_for_a_run(
+    toy, suite, tmp_path
+):
+    run("export", toy.run, model := tmp_path / "model")
+    (model / "checkpoints/checkpoint-500").mkdir(parents=True)
+    options = f"--suite={suite}", f"--workdir={tmp_path / 'out'}", "--seeds=1", *SHORT
+    assert "Average" in run("compare", model, *options, "--config.train.learning_rate=0.01")
+
+
 def test_the_table_goes_on_the_card_of_those_weights_only(toy, compared, tmp_path):
     run("export", toy.run, tmp_path / "out", f"--comparison={compared[0]}")
     card = (tmp_path / "out/README.md").read_text(encoding="utf-8")

@@ -27,6 +27,7 @@ from pert_jax.runtime.run_layout import (
     FORMAT_VERSION,
     LATEST,
     RESULTS_FILE,
+    is_run,
     split_step,
 )
 from pert_jax.runtime.stopwatch import alternate
@@ -92,7 +93,7 @@ class _Entrant:
         weights = checksum(model.params["encoder"])
         home = re.sub(r"[^\w.-]+", "-", name)[-60:].strip(".-") + f"-{weights}"
         start, run = name, storage.path(split_step(name)[0])
-        if (run / LATEST).exists() and RunFolder(run).step < RunFolder(run).planned_steps:
+        if _is_still_training(run):
             start = str(copy := folder / home / "model")  # The run may soon delete this checkpoint.
             if not (copy / CONFIG_FILE).exists():
                 export(str(run), model.history["step"], Export(copy, overwrite=True))
@@ -125,6 +126,14 @@ class _Entrant:
         # A rate that the user gives is not searched from.
         factors = _RATE_FACTORS if plan.train.learning_rate is None else (1,)
         return runs, [found["rate"] * factor for factor in factors]
+
+
+def _is_still_training(folder: storage.Path) -> bool:
+    """A model that transformers saved may have a folder of checkpoints too."""
+    if not all((folder / name).exists() for name in (LATEST, CONFIG_FILE)):
+        return False
+    config = storage.read_json(folder / CONFIG_FILE)
+    return is_run(config) and (run := RunFolder(folder)).step < run.planned_steps
 
 
 def _settings(name: str, data_set: DataSet, seeds: int, overrides: Overrides) -> FinetuneSettings:
