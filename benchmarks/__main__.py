@@ -30,6 +30,7 @@ _BENCHMARKS = {  # Each is imported only when it runs, since some need PyTorch.
     "laptop-pytorch": "laptop:pytorch_rows",
     "laptop-shuffling": "laptop:shuffling_rows",
     "laptop-zh": "laptop:chinese_rows",
+    "laptop-zh-long": "laptop:long_chinese_rows",
     "schedules": "schedules:rows",
     "adapt": "adapting:tiny_rows",
     "adapt-six-layers": "adapting:six_layer_rows",

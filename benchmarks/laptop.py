@@ -19,7 +19,6 @@ from pert_jax.settings.pretraining import PretrainSettings
 
 _PEER_SECONDS = 7200
 _SHORT_STEPS = 1800
-_CHINESE_STEPS = {"laptop": 1200, "tiny:modern": 7000}  # Estimated to take the same time
 _GLUE = {"data.seq_len": 128}  # As in BERT's own fine-tunings
 # The shorter comparisons give every model three epochs, on as many examples as the samples have.
 _CAPPED = _GLUE | {"train.epochs": 3, "data.max_train_examples": 9000}
@@ -53,16 +52,24 @@ def shuffling_rows(folders: Folders) -> Iterator[Row]:
 
 
 def chinese_rows(folders: Folders) -> Iterator[Row]:
-    """The peer's training steps alone take as long as the longer of our whole runs."""
+    return _beside_earlier_recipe(folders, {"laptop": 1200, "tiny:modern": 7000})
+
+
+def long_chinese_rows(folders: Folders) -> Iterator[Row]:
+    return _beside_earlier_recipe(folders, {"laptop": 4500})
+
+
+def _beside_earlier_recipe(folders: Folders, steps_by_config: Mapping[str, int]) -> Iterator[Row]:
+    """The peer's training steps alone take as long as the longest of our whole runs."""
     runs, times = {}, {}
-    for config, steps in _CHINESE_STEPS.items():
-        name, keys = f"{config.replace(':', '-')}-zh", {"train.steps": steps}
+    for config, steps in steps_by_config.items():
+        name, keys = f"{config.replace(':', '-')}-zh-{steps}", {"train.steps": steps}
         runs[config], times[config] = _from_raw_text(folders, name, "zh", keys, config)
 
     def earlier(steps: int) -> tuple[Path, float]:
         keys = {"data.source": folders.corpus("zh"), "train.steps": steps}
         settings = pretraining("tiny:modern", keys | {"train.learning_rate": None})
-        folder, tokens = folders.work / f"tiny-modern-zh-{steps}", settings.data.seq_len * steps
+        folder, tokens = folders.work / f"earlier-zh-{steps}", settings.data.seq_len * steps
         speed = final_scores(settings, folder)["tokens_per_second"] / core_count()
         return folder, tokens * settings.train.batch_size / speed
 
@@ -93,6 +100,8 @@ def _from_raw_text(
     run, clock = folders.work / name, storage.path(folders.work / f"{name}-seconds.json")
     source = {"data.source": f"{folders.corpus(language)}*/*"}  # English has two folders.
     earlier = storage.read_json(clock) if clock.exists() else 0
+    if Path(f"{run}.json").exists():  # A peer's length follows this time, so it must not creep.
+        return run, earlier
     started = sum(os.times()[:4])
     try:
         final_scores(load_settings(PretrainSettings, config, source | dict(keys)), run)

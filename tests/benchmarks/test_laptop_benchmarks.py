@@ -1,5 +1,6 @@
 """The laptop config's benchmarks, with made-up runs: each side must be charged its own time."""
 
+import itertools
 import os
 
 import pytest
@@ -44,6 +45,14 @@ def test_a_stopped_attempt_counts_and_a_finished_run_costs_no_more(runs, tmp_pat
         list(laptop.bert_tiny_rows(folders))
     hours = [next(laptop.bert_tiny_rows(folders)).ours for _ in range(2)]
     assert hours == [2 * RUN_SECONDS / 3600] * 2
+
+
+def test_a_resumed_benchmark_keeps_its_peer(runs, tmp_path, monkeypatch):
+    times, overhead = os.times, itertools.count()
+    monkeypatch.setattr(os, "times", lambda: (next(overhead), *times()[1:]))
+    folders = Folders(tmp_path / "data", tmp_path)
+    first, second = (list(laptop.long_chinese_rows(folders)) for _ in range(2))
+    assert first == second and len(runs) == 3  # Ours, the peer's trial and the peer
 
 
 def test_the_chinese_peer_trains_for_as_long_as_our_whole_run(runs, tmp_path):
